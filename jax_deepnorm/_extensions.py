@@ -1,0 +1,99 @@
+"""Imports the compiled modules and registers their handlers with XLA."""
+
+import contextlib
+import dataclasses
+import functools
+import importlib
+import pathlib
+import re
+from types import ModuleType
+
+import jax
+import jaxlib
+
+from jax_deepnorm import _compat
+from jax_deepnorm._operations import target_name
+
+
+class Unavailable(RuntimeError):
+    """A backend cannot run here. The message says why, and what to do."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Extension:
+    module_name: str
+    cure: str
+
+    def load(self) -> ModuleType:
+        try:
+            return importlib.import_module(self.module_name)
+        except ImportError as error:
+            raise Unavailable(f"its compiled module did not load ({error}); {self.cure}") from None
+
+
+NATIVE = Extension(
+    "_jax_deepnorm_native", "reinstall jax_deepnorm with `pip install .` and a C++17 compiler"
+)
+CUDA = Extension(
+    "_jax_deepnorm_cuda",
+    "reinstall jax_deepnorm with `pip install . -C cmake.define.JAX_DEEPNORM_CUDA=ON`",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Handlers:
+    """One backend's handlers for one platform."""
+
+    extension: Extension
+    attribute: str
+    backend: str
+    xla_platform: str
+
+
+CPU_HANDLERS = Handlers(NATIVE, "cpu", "cpu", "cpu")
+ASCEND_OFFLOAD_HANDLERS = Handlers(NATIVE, "ascend_offload", "ascend", "cpu")
+CUDA_HANDLERS = Handlers(CUDA, "cuda", "cuda", "CUDA")  # XLA never finds a lower-case "cuda".
+
+
+@functools.cache
+def register(handlers: Handlers) -> ModuleType:
+    """Call only once the platform has started: a mismatch found at start-up stops all of JAX."""
+    module = handlers.extension.load()
+    try:
+        for operation, capsule in getattr(module, handlers.attribute).items():
+            target = target_name(handlers.backend, operation)
+            jax.ffi.register_ffi_target(target, capsule, platform=handlers.xla_platform)
+            jax.ffi.register_ffi_target_as_batch_partitionable(target)
+    except Exception as error:  # Plugins raise types of their own.
+        raise Unavailable(
+            f"XLA refused its handlers under jaxlib {jaxlib.__version__} ({error}); "
+            f"get a release that supports this jaxlib, or {handlers.extension.cure}"
+        ) from None
+    return module
+
+
+def _jaxlib_ffi_version() -> tuple[int, ...]:
+    header = pathlib.Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text("utf-8")
+    return tuple(map(int, re.findall(r"#define XLA_FFI_API_(?:MAJOR|MINOR) (\d+)", header)))
+
+
+def register_where_safe() -> None:
+    """Registers at import if no mismatch is possible, so that a loaded export finds its handlers.
+
+    Otherwise registration waits for first use. Starting a platform here is no way out, because
+    `jax.distributed.initialize` must come first.
+    """
+    with contextlib.suppress(OSError):
+        version = _jaxlib_ffi_version()
+        for handlers in (CPU_HANDLERS, ASCEND_OFFLOAD_HANDLERS, CUDA_HANDLERS):
+            with contextlib.suppress(Unavailable):
+                if handlers.extension.load().ffi_version <= version <= _compat.NEWEST_TESTED_FFI:
+                    register(handlers)
+
+
+def local_device(platform: str) -> jax.Device | None:
+    """Starts JAX's platforms. None means that we are only lowering for this one."""
+    try:
+        return jax.local_devices(backend=platform)[0]
+    except RuntimeError:
+        return None

@@ -1,0 +1,133 @@
+"""DeepNorm in jnp: the "xla" lowering, and the source of derivatives beyond the fused backward.
+
+Activations have shape groups + rows + features, and gamma and beta groups + features.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+
+def compute_dtype(*arrays: Any) -> np.dtype[Any]:
+    """float32, or float64 if any array is."""
+    return np.dtype(np.float64 if any(a.dtype == np.float64 for a in arrays) else np.float32)
+
+
+class _Axes:
+    def __init__(self, x: Array, gamma: Array, group_ndim: int) -> None:
+        first_feature = x.ndim - (gamma.ndim - group_ndim)
+        self.rows = tuple(range(group_ndim, first_feature))
+        self.features = tuple(range(first_feature, x.ndim))
+        self.width = jax.core.max_dim(math.prod(x.shape[first_feature:]), 1)
+
+    def mean(self, a: Array) -> Array:
+        return a.sum(self.features, keepdims=True) / jnp.asarray(self.width, a.dtype)
+
+    def per_row(self, parameter: Array, dtype: np.dtype[Any]) -> Array:
+        return jnp.expand_dims(parameter.astype(dtype), self.rows)
+
+
+def _residual_sum(x: Array, gx: Array, alpha: float, dtype: np.dtype[Any]) -> Array:
+    # XLA recomputes h in each pass. If it can see how x or gx was made (a constant zero, a
+    # product), it rounds h differently from one pass to the next, and h - mean is then noise.
+    x, gx = jax.lax.optimization_barrier((x, gx))
+    return alpha * x.astype(dtype) + gx.astype(dtype)
+
+
+def forward(
+    x: Array, gx: Array, gamma: Array, beta: Array, *, alpha: float, epsilon: float, group_ndim: int
+) -> tuple[Array, ...]:
+    """Returns y, mean and rstd."""
+    dtype, axes = compute_dtype(x, gx, gamma, beta), _Axes(x, gamma, group_ndim)
+    h = _residual_sum(x, gx, alpha, dtype)
+    # Centring on a first mean avoids cancellation; mean(c) then corrects that mean's rounding.
+    centre = axes.mean(h)
+    c = h - centre
+    shift = axes.mean(c)
+    mean = centre + shift
+    spread = jnp.maximum(axes.mean(c * c) - shift * shift, 0) + epsilon
+    # An overflowed variance would give rstd = 0 and a finite, wrong y.
+    rstd = jnp.where(jnp.isinf(spread), np.array(np.nan, dtype), jax.lax.rsqrt(spread))
+    y = (h - mean) * rstd * axes.per_row(gamma, dtype) + axes.per_row(beta, dtype)
+    return y.astype(x.dtype), mean, rstd
+
+
+def forward_tangents(
+    primals: Sequence[Array],
+    results: Sequence[Array],
+    tangents: Sequence[Array],
+    *,
+    alpha: float,
+    group_ndim: int,
+) -> tuple[Array, ...]:
+    """The tangents of y, mean and rstd.
+
+    Written from n, because autodiff of `forward` forms rstd**3, which leaves float32's range.
+    """
+    (x, gx, gamma, _), (y, mean, rstd) = primals, results
+    x_dot, gx_dot, gamma_dot, beta_dot = tangents
+    dtype, axes = rstd.dtype, _Axes(x, gamma, group_ndim)
+    n = (_residual_sum(x, gx, alpha, dtype) - mean) * rstd
+    h_dot = alpha * x_dot.astype(dtype) + gx_dot.astype(dtype)
+    mean_dot = axes.mean(h_dot)
+    scaled = (h_dot - mean_dot) * rstd
+    stretch = axes.mean(n * scaled)
+    y_dot = (
+        (scaled - n * stretch) * axes.per_row(gamma, dtype)
+        + n * axes.per_row(gamma_dot, dtype)
+        + axes.per_row(beta_dot, dtype)
+    )
+    return y_dot.astype(y.dtype), mean_dot, -rstd * stretch
+
+
+def _gradients(
+    dy: Array, n: Array, gamma: Array, rstd: Array, alpha: float, axes: _Axes, *dtypes: Any
+) -> tuple[Array, ...]:
+    dy = dy.astype(n.dtype)
+    t = dy * axes.per_row(gamma, n.dtype)
+    dh = rstd.astype(n.dtype) * (t - axes.mean(t) - n * axes.mean(t * n))
+    dx, dgx = (alpha * dh).astype(dtypes[0]), dh.astype(dtypes[1])
+    return dx, dgx, dy.sum(axes.rows), (dy * n).sum(axes.rows)
+
+
+def backward(
+    dy: Array,
+    x: Array,
+    gx: Array,
+    gamma: Array,
+    mean: Array,
+    rstd: Array,
+    *,
+    alpha: float,
+    group_ndim: int,
+) -> tuple[Array, ...]:
+    """Returns dx, dgx, dbeta and dgamma."""
+    dtype, axes = compute_dtype(dy, x, gx, gamma, mean, rstd), _Axes(x, gamma, group_ndim)
+    n = (_residual_sum(x, gx, alpha, dtype) - mean.astype(dtype)) * rstd.astype(dtype)
+    return _gradients(dy, n, gamma, rstd, alpha, axes, x.dtype, gx.dtype)
+
+
+def backward_from_output(
+    dy: Array,
+    y: Array,
+    gamma: Array,
+    beta: Array,
+    rstd: Array,
+    *,
+    alpha: float,
+    gx_dtype: np.dtype[Any],
+    group_ndim: int,
+) -> tuple[Array, ...]:
+    """Returns dx, dgx, dbeta and dgamma, with n recovered from y. Where gamma is 0, so is n."""
+    dtype, axes = compute_dtype(dy, y, gamma, beta, rstd), _Axes(y, gamma, group_ndim)
+    scale = axes.per_row(gamma, dtype)
+    lost = jnp.abs(scale) < np.finfo(dtype).tiny
+    # The inner `where` keeps the division's own derivative finite.
+    inverse = jnp.where(lost, 0, 1 / jnp.where(lost, 1, scale))
+    n = (y.astype(dtype) - axes.per_row(beta, dtype)) * inverse
+    return _gradients(dy, n, gamma, rstd, alpha, axes, y.dtype, gx_dtype)

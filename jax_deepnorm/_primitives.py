@@ -1,0 +1,97 @@
+"""The JAX primitives, and their rules for eager calls, batching and forward-mode derivatives.
+
+Each takes `alpha`, `implementation`, and `group_ndim`: how many leading axes number independent
+problems, each with its own gamma and beta.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching
+
+from jax_deepnorm import _formulas, _lowering
+from jax_deepnorm._operations import (
+    BACKWARD,
+    BACKWARD_FROM_OUTPUT,
+    FORWARD,
+    PARAMETERS,
+    Operation,
+)
+
+
+@functools.lru_cache(maxsize=1024)
+def _jitted(primitive: Primitive, **params: Any) -> Callable[..., Any]:
+    return jax.jit(functools.partial(primitive.bind, **params))
+
+
+def _eager(primitive: Primitive, *operands: jax.Array, **params: Any) -> Any:
+    # With jit disabled, or on finding a NaN or inf, the jitted call would come straight back here.
+    with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+        results = _jitted(primitive, **params)(*operands)
+    for kind, test in (("nan", jnp.isnan), ("inf", jnp.isinf)):
+        if getattr(jax.config, f"jax_debug_{kind}s") and any(test(r).any() for r in results):
+            raise FloatingPointError(f"invalid value ({kind}) encountered in {primitive.name}")
+    return results
+
+
+def _batch(
+    primitive: Primitive,
+    operation: Operation,
+    _axis_data: Any,
+    operands: Sequence[jax.Array],
+    dims: Sequence[int | None],
+    *,
+    group_ndim: int,
+    **params: Any,
+) -> tuple[Any, list[int | None]]:
+    if all(dim is None for dim in dims):
+        results = primitive.bind(*operands, group_ndim=group_ndim, **params)
+        return results, [None] * len(results)
+    is_parameter = [name in PARAMETERS for name in operation.operands]
+    shared = all(dim is None for dim, flag in zip(dims, is_parameter, strict=True) if flag)
+    # A mapped axis is just more rows, unless it needs its own gamma or its own dgamma.
+    as_rows = shared and PARAMETERS.isdisjoint(operation.results)
+    axis = group_ndim if as_rows else 0
+    out_axes = tuple(None if as_rows and flag else axis for flag in is_parameter)
+    # Mapping the identity moves or broadcasts each operand, and gives it the axis's sharding.
+    operands = jax.vmap(lambda *arrays: arrays, tuple(dims), out_axes)(*operands)
+    results = primitive.bind(*operands, group_ndim=group_ndim + (not as_rows), **params)
+    return results, [axis] * len(results)
+
+
+def _jvp(
+    primitive: Primitive,
+    operation: Operation,
+    primals: Sequence[jax.Array],
+    tangents: Sequence[Any],
+    *,
+    implementation: str | None,
+    **params: Any,
+) -> tuple[Any, Any]:
+    results = primitive.bind(*primals, implementation=implementation, **params)
+    tangents = [ad.instantiate_zeros(tangent) for tangent in tangents]
+    if operation is FORWARD:
+        del params["epsilon"]
+        return results, _formulas.forward_tangents(primals, results, tangents, **params)
+    formula = functools.partial(operation.formula, **params)
+    return results, jax.jvp(formula, list(primals), tangents)[1]
+
+
+def _define(operation: Operation) -> Primitive:
+    primitive = Primitive(f"deep_norm_{operation.name}")
+    primitive.multiple_results = True
+    primitive.def_abstract_eval(operation.result_avals)
+    primitive.def_impl(functools.partial(_eager, primitive))
+    batching.fancy_primitive_batchers[primitive] = functools.partial(_batch, primitive, operation)
+    ad.primitive_jvps[primitive] = functools.partial(_jvp, primitive, operation)
+    _lowering.register(primitive, operation)
+    return primitive
+
+
+forward_p = _define(FORWARD)
+backward_p = _define(BACKWARD)
+backward_from_output_p = _define(BACKWARD_FROM_OUTPUT)

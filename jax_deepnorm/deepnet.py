@@ -1,0 +1,105 @@
+"""The DeepNet recipe (Wang et al., arXiv 2203.00555): alpha, and a smaller initialisation.
+
+A deep stack needs both. `init_gain` scales both feed-forward matrices and the value and output
+projections of every attention, cross-attention included; it does not scale query or key.
+"""
+
+import dataclasses
+import math
+import numbers
+import re
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, SupportsFloat, TypeVar, cast
+
+import jax
+
+__all__ = ["Constants", "decoder_only", "encoder_decoder", "encoder_only", "rescale", "scaled"]
+
+_Tree = TypeVar("_Tree")
+
+
+class Constants(NamedTuple):
+    alpha: float
+    init_gain: float
+
+
+def _depth(name: str, layers: int) -> int:
+    if isinstance(layers, bool) or not isinstance(layers, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, got {layers!r}.")
+    if layers < 1:
+        raise ValueError(f"{name} must be at least 1, got {layers}.")
+    return int(layers)
+
+
+def encoder_only(layers: int) -> Constants:
+    """For a stack like BERT's. A layer is one attention and one feed-forward sublayer."""
+    n = _depth("layers", layers)
+    return Constants((2 * n) ** 0.25, (8 * n) ** -0.25)
+
+
+def decoder_only(layers: int) -> Constants:
+    """For a stack like GPT's. The constants are the same as an encoder's."""
+    return encoder_only(layers)
+
+
+def encoder_decoder(encoder_layers: int, decoder_layers: int) -> tuple[Constants, Constants]:
+    """The encoder's constants, and then the decoder's."""
+    n, m = _depth("encoder_layers", encoder_layers), _depth("decoder_layers", decoder_layers)
+    depth = (n**4 * m) ** (1 / 16)
+    return Constants(0.81 * depth, 0.87 / depth), Constants((3 * m) ** 0.25, (12 * m) ** -0.25)
+
+
+def _gain(gain: float) -> float:
+    """As a Python float, which leaves each parameter's dtype as it is."""
+    if not isinstance(gain, SupportsFloat):
+        raise TypeError(f"gain must be a number, such as Constants.init_gain, got {gain!r}.")
+    if not math.isfinite(gain):
+        raise ValueError(f"gain must be finite, got {gain}.")
+    return float(gain)
+
+
+def _times(tree: Any, gain: float) -> Any:
+    if "raw_value" in getattr(type(tree), "__dataclass_fields__", ()):  # From nnx.with_metadata.
+        return dataclasses.replace(tree, raw_value=_times(tree.raw_value, gain))
+    return jax.tree.map(lambda leaf: leaf * gain, tree)
+
+
+def scaled(initializer: Callable[..., Any], gain: float) -> Callable[..., Any]:
+    """An initializer that gives `gain` times what `initializer` does, partition metadata kept."""
+    gain = _gain(gain)
+    return lambda *args, **kwargs: _times(initializer(*args, **kwargs), gain)
+
+
+def _is_box(node: Any) -> bool:
+    """A linen `Partitioned` or an `nnx.Variable`, whose field "value" is no part of the path."""
+    return hasattr(type(node), "unbox") or hasattr(type(node), "get_metadata")
+
+
+def rescale(params: _Tree, gain: float, patterns: str | Iterable[str]) -> _Tree:
+    """A copy of `params` in which the leaves whose paths match a pattern are multiplied by `gain`.
+
+    A path is the keys joined by "/", such as "layers/attention/value/kernel". A pattern is a
+    regular expression that must match whole keys: "(value|out)/kernel" matches that path, and
+    "Dense_1" does not match "Dense_10/kernel". A pattern that matches nothing is an error.
+    """
+    gain = _gain(gain)
+    patterns = [patterns] if isinstance(patterns, str) else list(patterns)
+    if not patterns:
+        raise ValueError("patterns is empty, so nothing would be scaled.")
+    entries, structure = jax.tree.flatten_with_path(params, is_leaf=_is_box)
+    paths = [jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in entries]
+    chosen = set()
+    for pattern in patterns:
+        try:
+            regex = re.compile(f"(?:^|/)(?:{pattern})(?:/|$)")
+        except re.error as error:
+            raise ValueError(f"{pattern!r} is not a regular expression: {error.msg}.") from None
+        if not (matches := set(filter(regex.search, paths))):
+            shown = ", ".join(paths[:20]) + ", ..." * (len(paths) > 20)
+            raise ValueError(f"{pattern!r} matches no parameter. The paths are: {shown}")
+        chosen |= matches
+    leaves = [
+        _times(leaf, gain) if path in chosen else jax.tree.map(lambda array: array, leaf)
+        for path, (_, leaf) in zip(paths, entries, strict=True)
+    ]
+    return cast(_Tree, jax.tree.unflatten(structure, leaves))

@@ -1,0 +1,43 @@
+option(JAX_DEEPNORM_WERROR "Treat compiler warnings as errors" OFF)
+
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+
+add_library(common INTERFACE)
+target_include_directories(common INTERFACE .)
+target_compile_features(common INTERFACE cxx_std_17)
+target_compile_options(common INTERFACE
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;$<$<BOOL:${JAX_DEEPNORM_WERROR}>:-Werror>>")
+
+add_library(cpu STATIC cpu/instruction_set.cc cpu/job.cc)
+target_link_libraries(cpu PUBLIC common)
+
+function(add_cpu_kernels isa symbol)
+  add_library(cpu_${isa} OBJECT cpu/kernels.cc)
+  target_link_libraries(cpu_${isa} PRIVATE common)
+  target_compile_definitions(cpu_${isa} PRIVATE DEEPNORM_KERNELS=${symbol} DEEPNORM_ISA="${isa}")
+  target_compile_options(cpu_${isa} PRIVATE -ffp-contract=off -fno-math-errno ${ARGN})
+  target_sources(cpu PRIVATE $<TARGET_OBJECTS:cpu_${isa}>)
+endfunction()
+
+add_cpu_kernels(baseline kBaselineKernels)
+# Ask the compiler, not the host: a Mac may build for the other architecture.
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(__x86_64__ "" TARGETS_X86_64)
+if(TARGETS_X86_64)
+  add_cpu_kernels(avx2 kAvx2Kernels -mavx2 -mfma -mf16c)
+  target_compile_definitions(cpu PRIVATE DEEPNORM_HAS_AVX2)
+endif()
+
+add_library(ascend STATIC ascend/cann.cc ascend/device.cc ascend/launch.cc ascend/limits.cc)
+target_link_libraries(ascend PUBLIC common ${CMAKE_DL_LIBS})
+
+# Only what follows knows of XLA.
+add_library(buffers STATIC buffers.cc)
+target_include_directories(buffers SYSTEM PUBLIC "${XLA_FFI_INCLUDE_DIR}")
+target_link_libraries(buffers PUBLIC common)
+
+foreach(backend cpu ascend)
+  add_library(${backend}_handlers STATIC ${backend}/handlers.cc)
+  target_link_libraries(${backend}_handlers PUBLIC buffers ${backend})
+endforeach()

@@ -1,0 +1,60 @@
+// CANN's functions, loaded at first use.
+#pragma once
+
+#include <string>
+
+#include "ascend/acl.h"
+
+namespace deepnorm::ascend {
+
+// Throws std::runtime_error with the call's name, its outcome and CANN's own message.
+[[noreturn]] void Fail(const char* call, const std::string& outcome);
+
+template <class Signature>
+struct Function {
+  const char* name;
+  Signature* unchecked = nullptr;
+
+  void Check(acl::Status status) const {
+    if (status != acl::kSuccess) Fail(name, "failed with status " + std::to_string(status));
+  }
+
+  template <class... Args>
+  void operator()(Args... args) const {
+    Check(unchecked(args...));
+  }
+};
+
+struct Cann {
+  // Throws std::runtime_error, listing what was tried. A later call tries again.
+  static const Cann& Get();
+
+  std::string operator_library;
+
+  Function<acl::Init> init{"aclInit"};
+  Function<acl::SetDevice> set_device{"aclrtSetDevice"};
+  Function<acl::GetDevice> get_device{"aclrtGetDevice"};
+  Function<acl::GetCurrentContext> get_context{"aclrtGetCurrentContext"};
+  Function<acl::SetCurrentContext> set_context{"aclrtSetCurrentContext"};
+  Function<acl::CreateStream> create_stream{"aclrtCreateStream"};
+  Function<acl::SynchronizeStream> synchronize{"aclrtSynchronizeStream"};
+  Function<acl::Malloc> allocate{"aclrtMalloc"};
+  Function<acl::Free> free{"aclrtFree"};
+  Function<acl::Memcpy> copy{"aclrtMemcpy"};
+  Function<acl::MemcpyAsync> copy_async{"aclrtMemcpyAsync"};
+  Function<acl::GetSocName> soc_name{"aclrtGetSocName"};
+  Function<acl::GetRecentErrMsg> recent_error{"aclGetRecentErrMsg"};
+
+  Function<acl::CreateTensor> create_tensor{"aclCreateTensor"};
+  Function<acl::DestroyTensor> destroy_tensor{"aclDestroyTensor"};
+  // These two may be missing.
+  Function<acl::ExecutorFunction> keep_executor{"aclSetAclOpExecutorRepeatable"};
+  Function<acl::ExecutorFunction> destroy_executor{"aclDestroyAclOpExecutor"};
+
+  Function<acl::PlanForward> plan_forward{"aclnnDeepNormGetWorkspaceSize"};
+  Function<acl::Launch> launch_forward{"aclnnDeepNorm"};
+  Function<acl::PlanBackward> plan_backward{"aclnnDeepNormGradGetWorkspaceSize"};
+  Function<acl::Launch> launch_backward{"aclnnDeepNormGrad"};
+};
+
+}  // namespace deepnorm::ascend

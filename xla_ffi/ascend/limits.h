@@ -1,0 +1,16 @@
+// Calls that the vendor's operators reject obscurely, or answer wrongly with no error.
+#pragma once
+
+#include <string>
+
+#include "calls.h"
+
+namespace deepnorm::ascend {
+
+// Why one [rows, width] launch cannot run on `soc`, or "" if it can. An unknown SoC may try.
+std::string Refusal(const std::string& soc, DType type, int64_t rows, int64_t width);
+
+// Whether the kernels read and write whole 32-byte blocks, past the end of a tensor.
+bool OverrunsTensors(const std::string& soc);
+
+}  // namespace deepnorm::ascend

@@ -1,0 +1,214 @@
+// Compiled once per instruction set; the build defines DEEPNORM_KERNELS and DEEPNORM_ISA.
+//
+// The first pass over a row leaves what later passes need in scratch, so each array crosses memory
+// once. A tile of narrow rows goes through each pass together, so that one row's horizontal sums
+// and square root overlap with its neighbours'.
+#include "cpu/kernels.h"
+
+#include <cfloat>
+
+#include "cpu/simd.h"
+
+namespace deepnorm::cpu {
+namespace {
+
+constexpr int64_t kMaxTileRows = 16;
+
+// dbeta and dgamma move from float32 into float64 totals after this many rows.
+constexpr int64_t kRowsPerBlock = 32;
+
+constexpr int64_t Min(int64_t a, int64_t b) { return a < b ? a : b; }
+
+struct Tiling {
+  explicit Tiling(int64_t width)
+      : stride((width + kLanes - 1) / kLanes * kLanes),
+        rows(Min(kMaxTileRows, LineFloats(width) / stride)) {}
+  int64_t stride, rows;
+};
+
+template <class T>
+const T* Row(const void* array, int64_t row, int64_t width) {
+  return static_cast<const T*>(array) + row * width;
+}
+
+template <class T>
+T* Row(void* array, int64_t row, int64_t width) {
+  return static_cast<T*>(array) + row * width;
+}
+
+template <class X, class Gx>
+__attribute__((flatten)) void ForwardRows(const Forward& call, RowRange rows, float* scratch) {
+  const int64_t width = call.width;
+  const double per_element = 1.0 / width;
+  const Tiling tile(width);
+  const Floats alpha = Splat(call.alpha);
+  const float* gamma = Row<float>(call.gamma, rows.group, width);
+  const float* beta = Row<float>(call.beta, rows.group, width);
+
+  for (int64_t first = rows.begin; first < rows.end; first += tile.rows) {
+    const int64_t count = Min(tile.rows, rows.end - first);
+    float *mean = call.mean + first, *rstd = call.rstd + first;
+
+    for (int64_t r = 0; r < count; ++r) {
+      const X* x = Row<X>(call.x, first + r, width);
+      const Gx* gx = Row<Gx>(call.gx, first + r, width);
+      float* h = scratch + r * tile.stride;
+      const Sums sums = SumAlongRow(width, [=](int64_t i, auto lanes, Floats& sum, Floats&) {
+        const Floats value = MulAdd(alpha, Load(x + i, lanes), Load(gx + i, lanes));
+        Store(h + i, value);
+        sum += value;
+      });
+      mean[r] = static_cast<float>(sums.first * per_element);
+    }
+
+    // Centring on the first mean avoids cancellation; mean(c) then corrects that mean's rounding.
+    for (int64_t r = 0; r < count; ++r) {
+      const float* h = scratch + r * tile.stride;
+      const float centre = mean[r];
+      const Sums sums = SumAlongRow(width, [=](int64_t i, auto lanes, Floats& sum, Floats& square) {
+        const Floats c = ZeroPastEnd(Load(h + i) - centre, lanes);
+        sum += c;
+        square = MulAdd(c, c, square);
+      });
+      const double shift = sums.first * per_element;
+      const double variance = sums.second * per_element - shift * shift;
+      const float spread = static_cast<float>(variance < 0 ? 0 : variance) + call.epsilon;
+      mean[r] = static_cast<float>(centre + shift);
+      // An overflowed variance would give rstd = 0 and a finite, wrong y.
+      rstd[r] = spread <= FLT_MAX ? 1 / __builtin_sqrtf(spread) : __builtin_nanf("");
+    }
+
+    for (int64_t r = 0; r < count; ++r) {
+      const float* h = scratch + r * tile.stride;
+      X* y = Row<X>(call.y, first + r, width);
+      const float row_mean = mean[r], row_rstd = rstd[r];
+      ForEachVector(width, [=](int64_t i, auto lanes) {
+        const Floats n = (Load(h + i) - row_mean) * row_rstd;
+        Store(y + i, MulAdd(n, Load(gamma + i, lanes), Load(beta + i, lanes)), lanes);
+      });
+    }
+  }
+}
+
+// The two sources of n. Each maps a row to a function from (column, lanes) to n.
+template <class X, class Gx>
+auto NormalisedFromInputs(const Backward& call) {
+  return [&call](int64_t row) {
+    const X* x = Row<X>(call.x, row, call.width);
+    const Gx* gx = Row<Gx>(call.gx, row, call.width);
+    const Floats alpha = Splat(call.alpha);
+    const float mean = call.mean[row], rstd = call.rstd[row];
+    return [=](int64_t i, auto lanes) {
+      return (MulAdd(alpha, Load(x + i, lanes), Load(gx + i, lanes)) - mean) * rstd;
+    };
+  };
+}
+
+template <class X>
+auto NormalisedFromOutput(const Backward& call, int64_t group, float* inverse_gamma) {
+  const float* gamma = Row<float>(call.gamma, group, call.width);
+  const float* beta = Row<float>(call.beta, group, call.width);
+  ForEachVector(call.width, [=](int64_t i, auto lanes) {
+    const Floats g = Load(gamma + i, lanes);
+    Store(inverse_gamma + i, ((g < FLT_MIN) & (g > -FLT_MIN)) ? Floats{} : 1 / g);
+  });
+  return [=, &call](int64_t row) {
+    const X* y = Row<X>(call.y, row, call.width);
+    return [=](int64_t i, auto lanes) {
+      return (Load(y + i, lanes) - Load(beta + i, lanes)) * Load(inverse_gamma + i);
+    };
+  };
+}
+
+// Writes dx and dgx, and overwrites dbeta and dgamma with these rows' sums.
+template <class X, class Gx, class Source>
+__attribute__((flatten)) void BackwardBlock(const Backward& call, RowRange rows, Source source,
+                                            float* scratch, float* dbeta, float* dgamma) {
+  const int64_t width = call.width;
+  const double per_element = 1.0 / width;
+  const Tiling tile(width);
+  const float alpha = call.alpha;
+  const float* gamma = Row<float>(call.gamma, rows.group, width);
+  std::memset(dbeta, 0, width * sizeof(float));
+  std::memset(dgamma, 0, width * sizeof(float));
+
+  for (int64_t first = rows.begin; first < rows.end; first += tile.rows) {
+    const int64_t count = Min(tile.rows, rows.end - first);
+    float mean_t[kMaxTileRows], mean_tn[kMaxTileRows];
+
+    for (int64_t r = 0; r < count; ++r) {
+      const X* dy_row = Row<X>(call.dy, first + r, width);
+      const auto normalised = source(first + r);
+      float *n_row = scratch + r * tile.stride, *t_row = n_row + LineFloats(width);
+      const Sums sums =
+          SumAlongRow(width, [=](int64_t i, auto lanes, Floats& sum_t, Floats& sum_tn) {
+            const Floats n = ZeroPastEnd(normalised(i, lanes), lanes);
+            const Floats dy = Load(dy_row + i, lanes), t = dy * Load(gamma + i, lanes);
+            Store(n_row + i, n);
+            Store(t_row + i, t);
+            Store(dbeta + i, Load(dbeta + i, lanes) + dy, lanes);
+            Store(dgamma + i, MulAdd(dy, n, Load(dgamma + i, lanes)), lanes);
+            sum_t += t;
+            sum_tn = MulAdd(t, n, sum_tn);
+          });
+      mean_t[r] = static_cast<float>(sums.first * per_element);
+      mean_tn[r] = static_cast<float>(sums.second * per_element);
+    }
+
+    for (int64_t r = 0; r < count; ++r) {
+      const float *n_row = scratch + r * tile.stride, *t_row = n_row + LineFloats(width);
+      X* dx = Row<X>(call.dx, first + r, width);
+      Gx* dgx = Row<Gx>(call.dgx, first + r, width);
+      const float rstd = call.rstd[first + r], offset = mean_t[r];
+      const Floats slope = Splat(-mean_tn[r]);
+      ForEachVector(width, [=](int64_t i, auto lanes) {
+        const Floats dh = MulAdd(Load(n_row + i), slope, Load(t_row + i) - offset) * rstd;
+        Store(dx + i, dh * alpha, lanes);
+        Store(dgx + i, dh, lanes);
+      });
+    }
+  }
+}
+
+template <class X, class Gx, class Source>
+void BackwardRows(const Backward& call, RowRange rows, Source source, float* scratch, float* dbeta,
+                  float* dgamma) {
+  if (rows.end - rows.begin <= kRowsPerBlock) {
+    return BackwardBlock<X, Gx>(call, rows, source, scratch, dbeta, dgamma);
+  }
+  const int64_t width = call.width;
+  double* total = reinterpret_cast<double*>(scratch + 2 * LineFloats(width));
+  std::memset(total, 0, 2 * width * sizeof(double));
+  for (int64_t first = rows.begin; first < rows.end; first += kRowsPerBlock) {
+    const RowRange block{rows.group, first, Min(first + kRowsPerBlock, rows.end)};
+    BackwardBlock<X, Gx>(call, block, source, scratch, dbeta, dgamma);
+    for (int64_t i = 0; i < width; ++i) total[i] += dbeta[i];
+    for (int64_t i = 0; i < width; ++i) total[width + i] += dgamma[i];
+  }
+  for (int64_t i = 0; i < width; ++i) dbeta[i] = static_cast<float>(total[i]);
+  for (int64_t i = 0; i < width; ++i) dgamma[i] = static_cast<float>(total[width + i]);
+}
+
+void RunForward(const Forward& call, RowRange rows, float* scratch) {
+  WithElementTypes<BF16, F16>(
+      call, [&](auto x, auto gx) { ForwardRows<decltype(x), decltype(gx)>(call, rows, scratch); });
+}
+
+// Scratch lines: 1/gamma, n, t, and four for the two float64 totals.
+void RunBackward(const Backward& call, RowRange rows, float* scratch, float* dbeta, float* dgamma) {
+  WithElementTypes<BF16, F16>(call, [&](auto x, auto gx) {
+    using X = decltype(x);
+    using Gx = decltype(gx);
+    const auto run = [&](auto source) {
+      BackwardRows<X, Gx>(call, rows, source, scratch + LineFloats(call.width), dbeta, dgamma);
+    };
+    call.y ? run(NormalisedFromOutput<X>(call, rows.group, scratch))
+           : run(NormalisedFromInputs<X, Gx>(call));
+  });
+}
+
+}  // namespace
+
+const Kernels DEEPNORM_KERNELS{DEEPNORM_ISA, RunForward, RunBackward};
+
+}  // namespace deepnorm::cpu

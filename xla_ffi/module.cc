@@ -1,0 +1,27 @@
+#include "ascend/device.h"
+#include "ascend/limits.h"
+#include "capsules.h"
+#include "cpu/kernels.h"
+#include "handlers.h"
+
+PYBIND11_MODULE(_jax_deepnorm_native, module) {
+  using namespace deepnorm;
+  module.attr("ffi_version") = FfiVersion();
+  module.attr("cpu") = Capsules(CpuHandlers());
+  module.attr("ascend_offload") = Capsules(AscendOffloadHandlers());
+  module.attr("ascend_resident") = Capsules(AscendResidentHandlers());
+
+  module.def("cpu_instruction_set", [] { return cpu::SelectedKernels().instruction_set; });
+  module.def("ascend_library", [] { return ascend::Cann::Get().operator_library; });
+  module.def("ascend_offload_device", ascend::OffloadDeviceId);
+  module.def(
+      "ascend_soc", [](int32_t id) { return ascend::Device::Get(id).soc(); },
+      pybind11::call_guard<pybind11::gil_scoped_release>());
+  module.def("ascend_refusal",
+             [](const std::string& soc, const std::string& dtype, int64_t rows, int64_t width) {
+               const DType type = dtype == "float32"    ? DType::kF32
+                                  : dtype == "bfloat16" ? DType::kBF16
+                                                        : DType::kF16;
+               return ascend::Refusal(soc, type, rows, width);
+             });
+}
