@@ -1,0 +1,64 @@
+"""Trains a deep byte-level decoder with DeepNorm: python -m examples.train [FILE]"""
+
+import argparse
+import pathlib
+import re
+import sys
+import time
+
+import numpy as np
+import optax
+from tqdm import trange
+
+from examples import transformer
+
+BATCH, LENGTH = 16, 32
+
+
+def read(path: pathlib.Path | None) -> bytes:
+    try:
+        text = path.read_bytes() if path else transformer.python_manual()
+    except OSError as error:
+        sys.exit(f"error: cannot read {path}: {error.strerror}")
+    if len(text) <= LENGTH:
+        sys.exit(f"error: {path} has {len(text)} bytes, and training needs at least {LENGTH + 1}")
+    return text
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be at least 1, got {text}")
+    return int(text)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m examples.train", description=__doc__)
+    parser.add_argument("file", nargs="?", type=pathlib.Path, help="default: Python's help topics")
+    parser.add_argument("--layers", type=positive, default=48)
+    parser.add_argument("--steps", type=positive, default=300)
+    arguments = parser.parse_args()
+    text, rng = read(arguments.file), np.random.default_rng(0)
+
+    model, optimizer = transformer.Decoder(arguments.layers), optax.adam(3e-3, b2=0.98)
+    params = transformer.initial_params(model, LENGTH)
+    state, batch = optimizer.init(params), transformer.sample(text, rng, BATCH, LENGTH)
+    step = transformer.training_step(model, optimizer).lower(params, state, batch).compile()
+    targets = sorted(set(re.findall(r'custom_call_target="(jax_deepnorm_\w+)"', step.as_text())))
+    name = targets[0].split("_")[2] if targets else "xla"
+    print(f"{model.depth} layers, {len(text):,} bytes of text")
+    print(f"implementation: {name} ({', '.join(targets) or 'the jnp formulas'})", flush=True)
+
+    losses, start = [], time.perf_counter()
+    for _ in (progress := trange(arguments.steps, unit="step")):
+        params, state, loss = step(params, state, transformer.sample(text, rng, BATCH, LENGTH))
+        losses.append(float(loss))
+        progress.set_postfix(loss=f"{losses[-1]:.3f}", refresh=False)
+    seconds = time.perf_counter() - start
+
+    print(f"loss: {losses[0]:.2f} -> {np.mean(losses[-20:]):.2f} nats per byte", end=" ")
+    print(f"(byte frequencies alone give {transformer.unigram_entropy(text):.2f})")
+    print(f"speed: {arguments.steps * BATCH * LENGTH / seconds:,.0f} tokens per second")
+
+
+if __name__ == "__main__":
+    main()

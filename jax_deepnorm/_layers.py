@@ -1,0 +1,47 @@
+"""What the linen and nnx layers share. Imports no Flax."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jax_deepnorm import _checks
+from jax_deepnorm._api import deep_norm
+
+
+def check_initial_scale(scale_init: Callable[..., Any], features: int, dtype: Any) -> None:
+    """For save="output". The real scale may be traced, so this draws one of its own."""
+    with jax.ensure_compile_time_eval():
+        scale = scale_init(jax.random.key(0), (features,), dtype)
+    leaves = jax.tree.leaves(getattr(scale, "raw_value", scale))
+    # An initializer that closes over traced values cannot be checked.
+    if not any(isinstance(leaf, jax.core.Tracer) or np.all(np.asarray(leaf)) for leaf in leaves):
+        raise ValueError(
+            "save='output' gives a scale of 0 no gradient, and scale_init returns zeros, which "
+            "would never train. Use save='inputs', or another scale_init."
+        )
+
+
+def apply(layer: Any, x: Any, gx: Any, scale: Any, bias: Any) -> Array:
+    """`deep_norm` with the layer's fields. Only the result is ever narrowed."""
+    x = _checks.array("x", x)
+    dtype = x.dtype if layer.dtype is None else jax.dtypes.canonicalize_dtype(layer.dtype)
+    if not jnp.issubdtype(dtype, jnp.floating):
+        raise TypeError(f"dtype must be a floating-point type, got {dtype}.")
+    if dtype != x.dtype:  # y has x's dtype, and must not be rounded to it on the way.
+        x = x.astype(np.float64 if np.float64 in (x.dtype, dtype) else np.float32)
+    y = deep_norm(
+        x,
+        gx,
+        scale,
+        bias,
+        alpha=layer.alpha,
+        epsilon=layer.epsilon,
+        implementation=layer.implementation,
+        save=layer.save,
+        forward_mode=layer.forward_mode,
+    )
+    return y.astype(dtype)

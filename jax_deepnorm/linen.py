@@ -1,0 +1,45 @@
+"""DeepNorm as a `flax.linen` module."""
+
+from typing import Any
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_deepnorm import _api, _checks, _layers
+
+__all__ = ["DeepNorm"]
+
+
+class DeepNorm(nn.Module):
+    """`LayerNorm(alpha*x + gx)` over the last axis, called as `DeepNorm(alpha=...)(x, gx)`.
+
+    The fields are `nn.LayerNorm`'s and `deep_norm`'s. The parameters are `scale` and `bias`, so a
+    LayerNorm's checkpoint loads unchanged. The output has x's dtype unless `dtype` is given.
+    """
+
+    alpha: ArrayLike
+    epsilon: float = 1e-6
+    dtype: DTypeLike | None = None
+    param_dtype: DTypeLike = jnp.float32
+    use_bias: bool = True
+    use_scale: bool = True
+    bias_init: nn.initializers.Initializer = nn.initializers.zeros
+    scale_init: nn.initializers.Initializer = nn.initializers.ones
+    implementation: _api.Implementation | None = None
+    save: _api.Save = "inputs"
+    forward_mode: bool = False
+
+    @nn.compact
+    def __call__(self, x: ArrayLike, gx: ArrayLike) -> Array:
+        features = _checks.feature_shape(_checks.array("x", x))
+        scale: Any = None
+        bias: Any = None
+        if self.use_scale:
+            if self.save == "output" and self.is_initializing():
+                _layers.check_initial_scale(self.scale_init, features[0], self.param_dtype)
+            scale = self.param("scale", self.scale_init, features, self.param_dtype)
+        if self.use_bias:
+            bias = self.param("bias", self.bias_init, features, self.param_dtype)
+        return _layers.apply(self, x, gx, scale, bias)
