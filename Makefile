@@ -1,0 +1,39 @@
+# Each target sets up what it needs in $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+RUN := $(VENV)/bin/python -m
+NATIVE_SOURCES := pyproject.toml CMakeLists.txt $(shell find xla_ffi -type f)
+CXX_FILES = $(shell find xla_ffi tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+
+.PHONY: demo test test-slow lint bench notebooks
+.PRECIOUS: $(VENV)/installed-%
+
+demo: $(VENV)/installed-demo  ## FILE names the text to train on.
+	@$(RUN) examples.train $(if $(FILE),"$(FILE)") $(ARGS)
+
+test: $(VENV)/installed-test
+	$(RUN) pytest -n auto $(ARGS)
+
+test-slow: $(VENV)/installed-dev  ## Sanitizers, other compilers, installs, notebooks and BERT.
+	$(RUN) pytest -n auto -m slow $(ARGS)
+
+lint: $(VENV)/installed-dev
+	$(RUN) ruff check
+	$(RUN) ruff format --check
+	$(RUN) mypy
+	$(VENV)/bin/clang-format --dry-run --Werror $(CXX_FILES)
+
+bench: $(VENV)/installed-bench
+	$(RUN) benchmarks.kernels $(ARGS)
+	$(RUN) benchmarks.step
+
+notebooks: $(VENV)/installed-dev  ## Runs them at full size, and stores their outputs.
+	PATH="$(abspath $(VENV))/bin:$$PATH" jupyter-execute --inplace notebooks/*.ipynb
+
+$(VENV)/bin/python:
+	$(PYTHON) -m venv $(VENV)
+
+# Python code comes from this directory, so only a native change needs a new install.
+$(VENV)/installed-%: $(NATIVE_SOURCES) | $(VENV)/bin/python
+	$(RUN) pip install --quiet ".[$*]" $(PIP_ARGS)
+	@touch $@

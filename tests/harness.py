@@ -1,0 +1,122 @@
+"""Runs the product, and checks in the compiled program that the named backend is what ran."""
+
+import functools
+import os
+import re
+import subprocess
+import sys
+import textwrap
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_deepnorm import deep_norm, deep_norm_fwd, deep_norm_grad
+from tests import oracle
+from tests.builds import ROOT
+
+ALPHA = 1.75
+BOTH = ("fwd", "bwd")
+
+
+def is_ascend(implementation):
+    return implementation in ("ascend", "resident")
+
+
+def bounds(implementation):
+    return oracle.VENDOR_BOUNDS if is_ascend(implementation) else oracle.BOUNDS
+
+
+def targets(program_text):
+    return set(
+        re.findall(r'(?:custom_call_target="|custom_call @)jax_deepnorm_(\w+)', program_text)
+    )
+
+
+def kernels_for(implementation, save):
+    if save == "inputs":
+        return BOTH
+    return ("fwd",) if is_ascend(implementation) else ("fwd", "bwd_from_output")
+
+
+def compile_with(implementation, function, *args, kernels=BOTH, **jit_options):
+    compiled = jax.jit(function, **jit_options).lower(*args).compile()
+    expected = {f"{implementation}_{kernel}" for kernel in kernels if implementation != "xla"}
+    assert targets(compiled.as_text()) == expected
+    return compiled
+
+
+def run(implementation, function, *args, kernels=BOTH):
+    return compile_with(implementation, function, *args, kernels=kernels)(*args)
+
+
+def both_primitives(implementation, alpha=ALPHA, epsilon=1e-6):
+    def function(x, gx, gamma, beta, dy):
+        options = {"alpha": alpha, "implementation": implementation}
+        forward = deep_norm_fwd(x, gx, gamma, beta, epsilon=epsilon, **options)
+        gradients = deep_norm_grad(dy, x, gx, gamma, forward.mean, forward.rstd, **options)
+        return forward._asdict() | gradients._asdict()
+
+    return function
+
+
+def solve(implementation, case, alpha=ALPHA, epsilon=1e-6):
+    """Every result of both primitives, by name."""
+    return jax.device_get(
+        run(implementation, both_primitives(implementation, alpha, epsilon), *case)
+    )
+
+
+def with_gradients(norm):
+    """(x, gx, gamma, beta, dy) -> (y, dx, dgx, dgamma, dbeta)"""
+
+    def function(x, gx, gamma, beta, dy):
+        y, vjp = jax.vjp(norm, x, gx, gamma, beta)
+        return y, *vjp(dy)
+
+    return function
+
+
+def ours(implementation, **options):
+    return functools.partial(deep_norm, alpha=ALPHA, implementation=implementation, **options)
+
+
+def plain(x, gx, gamma, beta, alpha=ALPHA, epsilon=1e-6):
+    """What a user would write without us."""
+    h, axes = alpha * x + gx, tuple(range(-gamma.ndim, 0))
+    c = h - h.mean(axes, keepdims=True)
+    return c / jnp.sqrt((c * c).mean(axes, keepdims=True) + epsilon) * gamma + beta
+
+
+def assert_close(results, references, bound=1e-5):
+    assert jax.tree.structure(results) == jax.tree.structure(references)
+    for result, reference in zip(*map(jax.tree.leaves, (results, references)), strict=True):
+        assert result.dtype == reference.dtype
+        assert oracle.error(result, np.asarray(reference).astype(np.float64)) <= bound
+
+
+def matches_plain(implementation, transform, *args, kernels=None, **options):
+    """`transform(norm)` gives the same with ours as with plain jnp, and keeps the custom calls."""
+    kernels = kernels or kernels_for(implementation, options.get("save", "inputs"))
+    function = transform(ours(implementation, **options))
+    compiled = compile_with(implementation, function, *args, kernels=kernels)
+    bound = oracle.VENDOR_BOUNDS[oracle.F32] if is_ascend(implementation) else 1e-5
+    assert_close(compiled(*args), jax.jit(transform(plain))(*args), bound)
+    return compiled
+
+
+def python(*arguments, returncode=0, **environment):
+    """Runs a new interpreter in the repository's root, and returns all that it printed."""
+    if "\n" in str(arguments[0]):
+        arguments = ("-c", textwrap.dedent(arguments[0]), *arguments[1:])
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        cwd=ROOT,
+        env=os.environ | {"PYTHONPATH": str(ROOT)} | {k: str(v) for k, v in environment.items()},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=600,
+    )
+    assert done.returncode == returncode, done.stdout
+    return done.stdout

@@ -1,0 +1,76 @@
+"""Loads the stand-ins of tests/native."""
+
+import ctypes
+import dataclasses
+import functools
+import tempfile
+from pathlib import Path
+
+import jax
+
+from jax_deepnorm import _backends
+from tests.builds import build
+
+CURRENT_LIBRARIES = {"acl_rt": "runtime", "nnopbase": "runtime", "opapi_nn": "operators"}
+
+
+def install_cann(home, libraries=CURRENT_LIBRARIES, variant="plain"):
+    """Lays the stand-in out under `home` with CANN's library names."""
+    built = build(variant, "fake_operators", "fake_forward_only")
+    (home / "lib64").mkdir(parents=True)
+    for name, part in libraries.items():
+        (home / "lib64" / f"lib{name}.so").symlink_to(built / f"libfake_{part}.so")
+    return home
+
+
+class FakeCann:
+    def __init__(self, home):
+        self.home = Path(home)
+        self.library = ctypes.CDLL(str(self.home / "lib64" / "libacl_rt.so"))
+        self.library.fake_cann_count.restype = ctypes.c_int64
+        self.library.fake_cann_violations.restype = ctypes.c_char_p
+
+    def count(self, name):
+        """Calls of a function, or "live " and tensors, executors, streams, allocations or bytes."""
+        return self.library.fake_cann_count(name.encode())
+
+    def fail(self, name, skip=0):
+        self.library.fake_cann_fail(name.encode(), ctypes.c_int64(skip))
+
+    def violations(self):
+        return self.library.fake_cann_violations().decode()
+
+
+@functools.cache
+def fake_cann():
+    directory = tempfile.TemporaryDirectory()
+    fake = FakeCann(install_cann(Path(directory.name)))
+    fake.directory = directory  # Removed when `fake` is.
+    return fake
+
+
+@functools.cache
+def platforms_path():
+    return build("plain", "platforms") / "libplatforms.so"
+
+
+@functools.cache
+def platforms():
+    return ctypes.CDLL(str(platforms_path()))
+
+
+@functools.cache
+def _posing_backend(name):
+    real = _backends.TABLE["ascend" if name == "resident" else name]
+    for operation in real.operations:
+        target = f"jax_deepnorm_{name}_{operation.name}"
+        handler = getattr(platforms(), f"{name}_{operation.name}")
+        jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(handler), platform="cpu")
+        jax.ffi.register_ffi_target_as_batch_partitionable(target)
+    prepare = real.prepare if name == "resident" else lambda platform: "stand-in"
+    return dataclasses.replace(real, name=name, platforms=("cpu",), prepare=prepare)
+
+
+def pose_on_cpu(name, monkeypatch):
+    """Makes implementation=name reach another platform's real handlers from the CPU platform."""
+    monkeypatch.setitem(_backends.TABLE, name, _posing_backend(name))

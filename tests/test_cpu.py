@@ -1,0 +1,69 @@
+"""What is particular to the CPU kernels: instruction sets, threads and memory."""
+
+import hashlib
+import os
+import sys
+
+import pytest
+
+from tests import harness, oracle
+
+linux = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's process controls")
+
+
+def digest():
+    arrays = []
+    for shape, dtype in [((3001, 515), oracle.F32), ((700, 64), oracle.BF16)]:
+        function = harness.both_primitives("cpu")
+        arrays += harness.run("cpu", function, *oracle.inputs(shape, dtype)).values()
+    return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
+
+
+@linux
+def test_the_same_bits_on_every_run_and_for_any_number_of_threads():
+    script = """
+        import os, sys
+        os.sched_setaffinity(0, [int(sys.argv[1])])  # XLA sizes its pool by this.
+        from tests.test_cpu import digest
+        print(digest())
+    """
+    one_thread = harness.python(script, min(os.sched_getaffinity(0))).strip()
+    assert {digest() for _ in range(3)} == {one_thread}
+
+
+def test_the_baseline_instruction_set_passes_the_numerical_tests():
+    forced = {"JAX_DEEPNORM_CPU_ISA": "baseline"}
+    assert "baseline kernels" in harness.python("-m", "jax_deepnorm", **forced)
+    files = ("tests/test_accuracy.py", "tests/test_known_faults.py", "tests/test_derivatives.py")
+    only = ("--implementation=cpu", "-k", "not test_derivatives or save_output")
+    assert " passed" in harness.python("-m", "pytest", "-q", *only, *files, **forced)
+
+
+def test_an_unknown_instruction_set():
+    output = harness.python("-m", "jax_deepnorm", JAX_DEEPNORM_CPU_ISA="avx9")
+    assert "JAX_DEEPNORM_CPU_ISA must be" in output and "got 'avx9'" in output
+
+
+@linux
+def test_a_failed_allocation_is_an_error_and_the_next_call_works():
+    script = """
+        import resource, jax, jax.numpy as jnp
+        from jax_deepnorm import deep_norm_grad
+        x, statistic = jnp.ones((1, 2**24)), jnp.ones((1, 1))
+        run = lambda: deep_norm_grad(x, x, x, x[0], statistic, statistic, alpha=1).dbeta[0].item()
+        run()
+        with open("/proc/self/statm") as statm:
+            used = int(statm.read().split()[0]) * resource.getpagesize()
+        # Room for gamma and the four results, but not for the kernel's scratch space too.
+        unlimited = resource.getrlimit(resource.RLIMIT_AS)
+        resource.setrlimit(resource.RLIMIT_AS, (used + int(5.5 * x.nbytes), unlimited[1]))
+        try:
+            run()
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            print(error)
+        resource.setrlimit(resource.RLIMIT_AS, unlimited)
+        print("then", run())
+    """
+    output = harness.python(script, MALLOC_ARENA_MAX=1)
+    assert "RESOURCE_EXHAUSTED: jax_deepnorm: out of host memory" in output
+    assert "then 1.0" in output

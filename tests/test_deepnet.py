@@ -1,0 +1,102 @@
+import re
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+from jax_deepnorm import deepnet
+from tests import harness
+
+KEY = jax.random.key(0)
+
+
+def test_constants():
+    assert deepnet.encoder_only(8) == deepnet.decoder_only(8) == pytest.approx((2, 0.353553), 1e-5)
+    assert deepnet.decoder_only(np.int64(1000)) == pytest.approx((6.687403, 0.105737), 1e-5)
+    encoder, decoder = deepnet.encoder_decoder(16, 27)
+    assert (encoder.alpha, encoder.init_gain) == pytest.approx((1.990565, 0.354020), 1e-5)
+    assert (decoder.alpha, decoder.init_gain) == pytest.approx((3, 0.235702), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("layers", "error"), [(0, ValueError), (-2, ValueError), (2.5, TypeError), (True, TypeError)]
+)
+def test_bad_depths(layers, error):
+    with pytest.raises(error, match="layers must be"):
+        deepnet.decoder_only(layers)
+    with pytest.raises(error, match="decoder_layers must be"):
+        deepnet.encoder_decoder(6, layers)
+
+
+@pytest.mark.parametrize("gain", [np.nan, np.inf, deepnet.decoder_only(6), "0.5"], ids=str)
+def test_bad_gains(gain):
+    with pytest.raises((TypeError, ValueError), match="gain must be"):
+        deepnet.scaled(nn.initializers.ones, gain)
+    with pytest.raises((TypeError, ValueError), match="gain must be"):
+        deepnet.rescale({"a": np.ones(1)}, gain, "a")
+
+
+def test_scaled_keeps_dtype_and_metadata():
+    ones = nn.initializers.ones
+    result = deepnet.scaled(ones, np.float64(0.25))(KEY, (2,), jnp.bfloat16)
+    np.testing.assert_array_equal(result, jnp.full(2, 0.25, jnp.bfloat16), strict=True)
+    boxed = deepnet.scaled(nn.with_partitioning(ones, ("model",)), 0.25)(KEY, (2,))
+    assert boxed.names == ("model",) and boxed.value.tolist() == [0.25, 0.25]
+    init = deepnet.scaled(nnx.with_metadata(ones, tag="kept"), 0.25)
+    kernel = nnx.Linear(1, 1, kernel_init=init, rngs=nnx.Rngs(0)).kernel
+    assert kernel.tag == "kept" and kernel[...].tolist() == [[0.25]]
+
+
+def changed(before, after):
+    pairs = zip(jax.tree.leaves_with_path(before), jax.tree.leaves(after), strict=True)
+    names = []
+    for (path, old), new in pairs:
+        if not np.array_equal(old, new):
+            np.testing.assert_array_equal(new, old * 0.5, strict=True)
+            names.append(re.search(r"'(query|key|value|out)'", jax.tree_util.keystr(path))[1])
+    return sorted(names)
+
+
+@pytest.mark.parametrize(
+    "patterns", ["(value|out)/kernel", ["value", "out", "out/kernel"]], ids=str
+)
+def test_rescale_boxed_and_stacked_linen(patterns):
+    init = nn.with_partitioning(nn.initializers.normal(), (None, None))
+    attention = nn.MultiHeadAttention(2, kernel_init=init)
+    params = jax.vmap(attention.init, (0, None))(jax.random.split(KEY, 3), jnp.ones((2, 4)))
+    scaled = deepnet.rescale(params, 0.5, patterns)
+    assert jax.tree.structure(scaled) == jax.tree.structure(params)
+    assert changed(params, scaled) == ["out", "value"]
+
+
+def test_rescale_nnx():
+    model = nnx.MultiHeadAttention(2, 4, decode=False, rngs=nnx.Rngs(0))
+    before = jax.tree.map(np.array, nnx.state(model))
+    assert changed(before, nnx.state(deepnet.rescale(model, 0.5, "value"))) == ["value"]
+    assert changed(before, nnx.state(model)) == []
+    nnx.update(model, deepnet.rescale(nnx.state(model, nnx.Param), 0.5, ["value", "out"]))
+    assert changed(before, nnx.state(model)) == ["out", "value"]
+
+
+def test_patterns_match_whole_keys_or_raise():
+    params = {"Dense_1": [np.ones(1)], "Dense_10": [np.ones(1)]}
+    assert deepnet.rescale(params, 2, "Dense_1/0") == {"Dense_1": [2], "Dense_10": [1]}
+    with pytest.raises(ValueError, match=r"'Dense' matches no parameter.*Dense_1/0, Dense_10/0"):
+        deepnet.rescale(params, 2, ["Dense_1", "Dense"])
+    with pytest.raises(ValueError, match="not a regular expression"):
+        deepnet.rescale(params, 2, "*/kernel")
+    with pytest.raises(ValueError, match="patterns is empty"):
+        deepnet.rescale(params, 2, [])
+
+
+def test_importing_needs_no_flax_and_starts_no_platform():
+    script = """
+        import sys, jax, jax_deepnorm
+        jax_deepnorm.deepnet.decoder_only(6)
+        jax.config.update("jax_num_cpu_devices", 3)  # Refused once a platform has started.
+        print("flax" in sys.modules, jax.device_count())
+    """
+    assert harness.python(script) == "False 3\n"

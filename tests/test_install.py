@@ -1,0 +1,80 @@
+"""Installs as a new user would, into a new environment outside the checkout."""
+
+import os
+import shutil
+import sys
+
+import pytest
+
+from tests.builds import ROOT, check, require
+
+pytestmark = pytest.mark.slow
+
+GRADIENT = """
+import importlib.resources, jax, jax.numpy as jnp, jax_deepnorm
+assert importlib.resources.files(jax_deepnorm).joinpath("py.typed").is_file()
+first = lambda gx: jax_deepnorm.deep_norm(jnp.arange(4.0), gx, alpha=2, epsilon=0)[0]
+compiled = jax.jit(jax.grad(first)).lower(jnp.zeros(4)).compile()
+expected = jnp.array([0.134164, -0.178885, -0.044721, 0.089443])
+assert jnp.allclose(compiled(jnp.zeros(4)), expected, atol=1e-6)
+print("native" if "jax_deepnorm_cpu_bwd" in compiled.as_text() else "jnp", jax_deepnorm.__file__)
+"""
+
+
+class Environment:
+    def __init__(self, directory):
+        check(sys.executable, "-m", "venv", directory / "venv")
+        self.directory, self.python = directory, directory / "venv/bin/python"
+
+    def install(self, *arguments, **variables):
+        check(self.python, "-m", "pip", "uninstall", "--yes", "jax_deepnorm")
+        command = (self.python, "-m", "pip", "install", "--no-compile", *arguments)
+        check(*command, cwd=self.directory, env=os.environ | variables)
+
+    def gradient(self, cwd=None):
+        return check(self.python, "-c", GRADIENT, cwd=cwd or self.directory)
+
+    def assert_native(self):
+        assert self.gradient().stdout.startswith(f"native {self.directory}/venv/")
+
+
+@pytest.fixture(scope="module")
+def environment(tmp_path_factory):
+    return Environment(tmp_path_factory.mktemp("user"))
+
+
+def test_from_an_sdist_and_then_its_wheel(environment, tmp_path):
+    check(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)
+    for pattern in ("*.tar.gz", "*.whl"):
+        environment.install(*tmp_path.glob(pattern))
+        environment.assert_native()
+    # In the repository's root the checkout shadows the package, and must still find the kernels.
+    assert environment.gradient(cwd=ROOT).stdout.startswith(f"native {ROOT}/jax_deepnorm/")
+
+
+def test_from_git_with_clang(environment):
+    environment.install(f"git+file://{ROOT}", CXX=require("clang++"))
+    environment.assert_native()
+
+
+def test_with_no_compiler(environment):
+    environment.install(ROOT, "-C", "wheel.cmake=false", CC="false", CXX="false")
+    done = environment.gradient()
+    assert done.stdout.startswith("jnp ")
+    assert done.stderr.count("RuntimeWarning") == 1 and "C++17 compiler" in done.stderr
+
+
+CUDA = ("-C", "cmake.define.JAX_DEEPNORM_CUDA=ON")
+
+
+def test_with_cuda_and_no_spills_or_warnings(environment):
+    require("nvcc")
+    environment.install(ROOT, *CUDA, "-C", "cmake.define.JAX_DEEPNORM_WERROR=ON")
+    environment.assert_native()  # With or without a GPU.
+    script = "import _jax_deepnorm_cuda as m; print(m.architectures, *m.cuda)"
+    assert check(environment.python, "-c", script).stdout == "80-real 90 fwd bwd bwd_from_output\n"
+
+
+def test_cuda_without_nvcc_fails_clearly(environment):
+    with pytest.raises(AssertionError, match="no working nvcc was found"):
+        environment.install(ROOT, *CUDA, CUDACXX=shutil.which("false"))
