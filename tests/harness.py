@@ -2,6 +2,7 @@
 
 import functools
 import os
+import pathlib
 import re
 import subprocess
 import sys
@@ -17,6 +18,13 @@ from tests.builds import ROOT
 
 ALPHA = 1.75
 BOTH = ("fwd", "bwd")
+
+
+def instruction_sets():
+    """Those that this processor can run, best first."""
+    cpuinfo = pathlib.Path("/proc/cpuinfo")
+    flags = cpuinfo.read_text().split() if cpuinfo.exists() else []
+    return ["avx512"] * ("avx512_bf16" in flags) + ["avx2"] * ("avx2" in flags) + ["baseline"]
 
 
 def is_ascend(implementation):

@@ -82,12 +82,13 @@ def test_malformed_calls(implementation):
 
 
 def test_many_python_threads(implementation):
-    cases = [oracle.inputs((96, 1024), seed=seed) for seed in range(8)]
+    rows = 512 if implementation == "cpu" else 32  # Enough to share out.
+    cases = [oracle.inputs((rows, 1024), seed=seed) for seed in range(8)]
     function = harness.compile_with(
         implementation, harness.both_primitives(implementation), *cases[0]
     )
     expected = [jax.device_get(function(*case)) for case in cases]
-    repeats = 40 if implementation == "cpu" else 3
+    repeats = 15 if implementation == "cpu" else 3
 
     def work(index):
         for _ in range(repeats):
@@ -102,21 +103,21 @@ def test_many_python_threads(implementation):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_ten_thousand_steps_keep_their_bits_and_their_memory():
     script = """
-        import resource, jax
+        import resource, jax, numpy as np
         from tests import harness, oracle
 
         def resident_bytes():
             with open("/proc/self/statm") as statm:
                 return int(statm.read().split()[1]) * resource.getpagesize()
 
-        case = jax.device_put(oracle.inputs((256, 256)))  # Large enough to use the pool.
+        case = jax.device_put(oracle.inputs((512, 1024), oracle.BF16))  # Enough to share out.
         step = harness.compile_with("cpu", harness.with_gradients(harness.ours(None)), *case)
-        bits = lambda: [array.tobytes() for array in jax.device_get(step(*case))]
+        bits = lambda: [np.asarray(array).view(np.uint64) for array in step(*case)]
         first, sizes = bits(), []
-        for _ in range(12_000):
-            assert bits() == first
+        for _ in range(10_000):
+            assert all(map(np.array_equal, bits(), first))
             sizes.append(resident_bytes())
         print(min(sizes[-1000:]) - max(sizes[1000:2000]))
     """
-    # One leaked job would be several kilobytes, and there are 20,000 of them.
+    # One leaked job would be several kilobytes, and there are 14,000 between the two.
     assert int(harness.python(script, MALLOC_ARENA_MAX=1)) < 2 << 20

@@ -37,6 +37,12 @@ def test_ordinary_inputs(implementation, shape, dtype, gx_dtype):
     np.testing.assert_allclose(results["mean"], references["mean"], atol=1e-6)
 
 
+@own_kernels
+@pytest.mark.parametrize(("dtype", "gx_dtype"), KERNEL_DTYPES[1:4], ids=str)
+def test_arrays_larger_than_the_cache(implementation, dtype, gx_dtype):
+    check(implementation, oracle.inputs((2101, 1024), dtype, gx_dtype))
+
+
 @pytest.mark.parametrize("width", [499, 500, 501, 4096, 4097, 6113, 8192, 8193, 15361])
 def test_widths_where_kernels_change_strategy(implementation, width):
     check(implementation, oracle.inputs((5, width)))

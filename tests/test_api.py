@@ -117,7 +117,7 @@ def test_backends():
     xla, cpu, cuda, ascend = backends()
     assert [b.name for b in (xla, cpu, cuda, ascend)] == ["xla", "cpu", "cuda", "ascend"]
     assert xla.available and cpu.available
-    assert cpu.details in ("avx2 kernels", "baseline kernels")
+    assert cpu.details in ("avx512 kernels", "avx2 kernels", "baseline kernels")
     assert cuda == ("cuda", False, "JAX has no cuda device")
 
 

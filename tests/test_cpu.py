@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from jax_deepnorm import backends
 from tests import harness, oracle
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's process controls")
@@ -13,7 +14,7 @@ linux = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's process
 
 def digest():
     arrays = []
-    for shape, dtype in [((3001, 515), oracle.F32), ((700, 64), oracle.BF16)]:
+    for shape, dtype in [((3001, 515), oracle.F32), ((20000, 64), oracle.BF16)]:
         function = harness.both_primitives("cpu")
         arrays += harness.run("cpu", function, *oracle.inputs(shape, dtype)).values()
     return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
@@ -31,12 +32,22 @@ def test_the_same_bits_on_every_run_and_for_any_number_of_threads():
     assert {digest() for _ in range(3)} == {one_thread}
 
 
-def test_the_baseline_instruction_set_passes_the_numerical_tests():
-    forced = {"JAX_DEEPNORM_CPU_ISA": "baseline"}
-    assert "baseline kernels" in harness.python("-m", "jax_deepnorm", **forced)
+@pytest.mark.parametrize("isa", harness.instruction_sets()[1:])
+def test_the_other_instruction_sets_pass_the_numerical_tests(isa):
+    forced = {"JAX_DEEPNORM_CPU_ISA": isa}
+    assert f"{isa} kernels" in harness.python("-m", "jax_deepnorm", **forced)
     files = ("tests/test_accuracy.py", "tests/test_known_faults.py", "tests/test_derivatives.py")
-    only = ("--implementation=cpu", "-k", "not test_derivatives or save_output")
+    only = (
+        "--implementation=cpu",
+        "-k",
+        "not (test_derivatives or statistics_held) or save_output_is",
+    )
     assert " passed" in harness.python("-m", "pytest", "-q", *only, *files, **forced)
+
+
+@linux
+def test_the_best_instruction_set_is_chosen():
+    assert backends()[1].details == f"{harness.instruction_sets()[0]} kernels"
 
 
 def test_an_unknown_instruction_set():

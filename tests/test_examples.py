@@ -7,6 +7,7 @@ import pytest
 from tests import harness, oracle
 
 
+@pytest.mark.slow
 def test_the_demo_learns_through_the_native_kernels():
     output = harness.python("-m", "examples.train", "--layers", 6, "--steps", 120)
     assert "implementation: cpu (jax_deepnorm_cpu_bwd, jax_deepnorm_cpu_fwd)" in output

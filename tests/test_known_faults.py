@@ -102,7 +102,7 @@ def test_more_than_two_billion_elements(implementation):
 
 
 def test_deadlock_in_the_thread_pool(implementation):
-    case = oracle.inputs((128, 1024))
+    case = oracle.inputs((512 if implementation == "cpu" else 16, 1024))  # Enough to share out.
     function = harness.both_primitives(implementation)
 
     def independent_calls(x, *rest):

@@ -5,25 +5,30 @@ import platform
 
 import pytest
 
-from tests import driver, oracle, stand_ins
+from tests import driver, harness, oracle, stand_ins
 from tests.builds import build, require
 from tests.oracle import BF16, F16, F32, KERNEL_DTYPES
 
 pytestmark = pytest.mark.slow
 
-# Each side of a vector, an unrolled step, a tile, a block of a sum, and a slice of rows.
-CPU_SHAPES = [(1, 1, 17), (2, 5, 31), (1, 67, 32), (3, 33, 70), (1, 3, 1025), (1, 4099, 24)]
-CPU_SHAPES += [(2, 301, 515), (70, 2, 1000), (1, 17, 9001)]
+# Each side of a vector, an unrolled step, a tile and a block of a sum.
+CPU_SHAPES = [(1, 1, 17), (2, 5, 31), (1, 67, 32), (3, 33, 70), (1, 3, 1025), (1, 17, 9001)]
+CPU_PROBLEMS = [
+    *itertools.product(CPU_SHAPES, KERNEL_DTYPES),
+    ((2, 601, 515), (F32, F16)),  # Several slices for each group.
+    ((300, 2, 1000), (BF16, BF16)),  # Several groups for each task.
+    ((1, 1301, 1024), (F32, BF16)),  # Streamed, unless misaligned.
+]
 
 
 def check_cpu(*command, isa, **environment):
     with driver.running(*command, "cpu", **environment) as cpu:
         assert cpu.name == isa
-        for shape, dtypes in itertools.product(CPU_SHAPES, KERNEL_DTYPES):
+        for shape, dtypes in CPU_PROBLEMS:
             assert cpu.check(shape, dtypes) == cpu.check(shape, dtypes, 7, misaligned=True)
 
 
-@pytest.mark.parametrize("isa", ["baseline"] + ["avx2"] * (platform.machine() == "x86_64"))
+@pytest.mark.parametrize("isa", harness.instruction_sets())
 @pytest.mark.parametrize("variant", ["address", "thread", "clang"])
 def test_cpu(variant, isa):
     check_cpu(build(variant, "driver") / "driver", isa=isa, JAX_DEEPNORM_CPU_ISA=isa)
@@ -36,9 +41,10 @@ def test_cpu_on_arm():
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 build")
-def test_cpu_without_avx():
-    program = build("plain", "driver") / "driver"
-    check_cpu(require("qemu-x86_64"), "-cpu", "Nehalem", program, isa="baseline")
+@pytest.mark.parametrize(("model", "isa"), [("Nehalem", "baseline"), ("Haswell", "avx2")])
+def test_cpu_on_older_processors(model, isa):
+    """No newer instruction may leak into the code that they run."""
+    check_cpu(require("qemu-x86_64"), "-cpu", model, build("plain", "driver") / "driver", isa=isa)
 
 
 @pytest.mark.parametrize("variant", ["address", "thread"])

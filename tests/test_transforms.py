@@ -112,7 +112,7 @@ def test_vmap_of_the_primitives(implementation, axes):
 
 def test_many_large_groups(implementation):
     axes = (0, 0, 0, 0, 0)
-    arrays = mapped(axes, case=oracle.inputs((300, 260)))
+    arrays = mapped(axes, case=oracle.inputs((700, 260)))
     matches_plain(implementation, lambda norm: jax.vmap(with_gradients(norm)), *arrays)
 
 

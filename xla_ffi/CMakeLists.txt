@@ -27,6 +27,14 @@ check_cxx_symbol_exists(__x86_64__ "" TARGETS_X86_64)
 if(TARGETS_X86_64)
   add_cpu_kernels(avx2 kAvx2Kernels -mavx2 -mfma -mf16c)
   target_compile_definitions(cpu PRIVATE DEEPNORM_HAS_AVX2)
+  # Only with the bfloat16 conversion, which is most of the gain. That also leaves out the early
+  # processors that slow down for 512-bit work.
+  include(CheckCXXCompilerFlag)
+  check_cxx_compiler_flag(-mavx512bf16 COMPILES_AVX512)
+  if(COMPILES_AVX512)
+    add_cpu_kernels(avx512 kAvx512Kernels -mavx512bf16 -mavx512bw -mavx512dq -mavx512vl)
+    target_compile_definitions(cpu PRIVATE DEEPNORM_HAS_AVX512)
+  endif()
 endif()
 
 add_library(ascend STATIC ascend/cann.cc ascend/device.cc ascend/launch.cc ascend/limits.cc)

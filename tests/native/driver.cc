@@ -27,13 +27,17 @@ struct Request {
 
 // Poisoned, and no larger than it must be, so that a sanitizer sees any overrun.
 struct Array {
-  Array(int64_t count, DType type, bool misaligned)
-      : bytes(count * SizeOf(type)),
-        storage(bytes + misaligned * SizeOf(type), '\xff'),
-        data(storage.data() + misaligned * SizeOf(type)) {}
+  Array(int64_t count, DType type, bool misaligned) : bytes(count * SizeOf(type)) {
+    const size_t offset = misaligned * SizeOf(type);
+    storage.reset(static_cast<char*>(operator new(offset + bytes, std::align_val_t{64})));
+    data = static_cast<char*>(std::memset(storage.get() + offset, 0xff, bytes));
+  }
 
+  struct Delete {
+    void operator()(char* memory) const { operator delete(memory, std::align_val_t{64}); }
+  };
   size_t bytes;
-  std::vector<char> storage;
+  std::unique_ptr<char, Delete> storage;
   char* data;
 };
 
@@ -151,7 +155,8 @@ std::deque<Array> SolveOnAscend(const Problem& problem, int64_t threads) {
             [&](int64_t i) { all[i] = (i % 2 ? SolveResident : SolveOffloaded)(problem); });
   for (const std::deque<Array>& results : all) {
     for (size_t i = 0; i < results.size(); ++i) {
-      if (results[i].storage != all[0][i].storage) throw std::logic_error("the routes disagree");
+      if (std::memcmp(results[i].data, all[0][i].data, results[i].bytes))
+        throw std::logic_error("the routes disagree");
     }
   }
   return std::move(all[0]);

@@ -14,15 +14,23 @@ namespace {
 
 // Best first.
 std::vector<const Kernels*> Runnable() {
+  std::vector<const Kernels*> runnable;
+#if defined(DEEPNORM_HAS_AVX512)
+  if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    runnable.push_back(&kAvx512Kernels);
+  }
+#endif
 #if defined(DEEPNORM_HAS_AVX2)
   // Clang's __builtin_cpu_supports does not know F16C.
   unsigned eax, ebx, ecx, edx;
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
       __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C)) {
-    return {&kAvx2Kernels, &kBaselineKernels};
+    runnable.push_back(&kAvx2Kernels);
   }
 #endif
-  return {&kBaselineKernels};
+  runnable.push_back(&kBaselineKernels);
+  return runnable;
 }
 
 const Kernels& Select() {

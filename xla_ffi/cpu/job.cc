@@ -10,8 +10,10 @@
 namespace deepnorm::cpu {
 namespace {
 
-// Below two tasks of this size, waking a thread costs more than it saves.
-constexpr int64_t kMinTaskElements = 1 << 15;
+// Below this size, waking a thread costs more than it saves.
+constexpr int64_t kMinSharedElements = 1 << 19;
+
+constexpr int64_t kMinTaskElements = 1 << 16;
 
 // Also the most partial sums that a backward call keeps.
 constexpr int64_t kMaxTasks = 64;
@@ -53,7 +55,9 @@ Job::Job(const Backward& call, int64_t threads) : call_(call) {
 }
 
 void Job::Plan(const Call& call, int64_t threads, int64_t min_slice_rows, int64_t scratch_lines) {
-  const int64_t wanted = std::clamp<int64_t>(Elements(call) / kMinTaskElements, 1, kMaxTasks);
+  const int64_t wanted = Elements(call) < kMinSharedElements
+                             ? 1
+                             : std::min(Elements(call) / kMinTaskElements, kMaxTasks);
   slices_per_group_ =
       std::max<int64_t>(1, std::min(wanted / call.groups, call.rows / min_slice_rows));
   slices_ = slices_per_group_ * call.groups;

@@ -2,12 +2,13 @@
 //
 // The first pass over a row leaves what later passes need in scratch, so each array crosses memory
 // once. A tile of narrow rows goes through each pass together, so that one row's horizontal sums
-// and square root overlap with its neighbours'.
+// and square root overlap with its neighbours'. The later passes prefetch the next tile, which
+// keeps memory busy while they compute.
 #include "cpu/kernels.h"
 
 #include <cfloat>
 
-#include "cpu/simd.h"
+#include "cpu/rows.h"
 
 namespace deepnorm::cpu {
 namespace {
@@ -16,6 +17,12 @@ constexpr int64_t kMaxTileRows = 16;
 
 // dbeta and dgamma move from float32 into float64 totals after this many rows.
 constexpr int64_t kRowsPerBlock = 32;
+
+// A wider row would leave the cache again before its turn came.
+constexpr int64_t kMaxPrefetchWidth = 1 << 15;
+
+// Past this much traffic, the outputs would not stay in cache for their reader anyway.
+constexpr int64_t kMinStreamedBytes = 12 << 20;
 
 constexpr int64_t Min(int64_t a, int64_t b) { return a < b ? a : b; }
 
@@ -36,6 +43,24 @@ T* Row(void* array, int64_t row, int64_t width) {
   return static_cast<T*>(array) + row * width;
 }
 
+// Returns a function that prefetches a column of `row`, if there is such a row.
+template <class T>
+auto Prefetcher(const Call& call, const void* array, int64_t row) {
+  const bool wanted = array && row < call.groups * call.rows && call.width <= kMaxPrefetchWidth;
+  const T* from = wanted ? Row<T>(array, row, call.width) : nullptr;
+  return [from](int64_t i) {
+    if (from) __builtin_prefetch(from + i);
+  };
+}
+
+// A streaming store saves reading the line that it overwrites, but must fill the whole line.
+template <class T>
+bool ShouldStream(const Call& call, int64_t arrays, const void* output) {
+  const int64_t row_bytes = call.width * sizeof(T);
+  return arrays * call.groups * call.rows * row_bytes >= kMinStreamedBytes && row_bytes % 64 == 0 &&
+         reinterpret_cast<uintptr_t>(output) % 64 == 0;
+}
+
 template <class X, class Gx>
 __attribute__((flatten)) void ForwardRows(const Forward& call, RowRange rows, float* scratch) {
   const int64_t width = call.width;
@@ -44,6 +69,7 @@ __attribute__((flatten)) void ForwardRows(const Forward& call, RowRange rows, fl
   const Floats alpha = Splat(call.alpha);
   const float* gamma = Row<float>(call.gamma, rows.group, width);
   const float* beta = Row<float>(call.beta, rows.group, width);
+  const bool streamed = ShouldStream<X>(call, 3, call.y);
 
   for (int64_t first = rows.begin; first < rows.end; first += tile.rows) {
     const int64_t count = Min(tile.rows, rows.end - first);
@@ -65,8 +91,10 @@ __attribute__((flatten)) void ForwardRows(const Forward& call, RowRange rows, fl
     for (int64_t r = 0; r < count; ++r) {
       const float* h = scratch + r * tile.stride;
       const float centre = mean[r];
+      const auto prefetch_x = Prefetcher<X>(call, call.x, first + r + tile.rows);
       const Sums sums = SumAlongRow(width, [=](int64_t i, auto lanes, Floats& sum, Floats& square) {
         const Floats c = ZeroPastEnd(Load(h + i) - centre, lanes);
+        prefetch_x(i);
         sum += c;
         square = MulAdd(c, c, square);
       });
@@ -82,7 +110,9 @@ __attribute__((flatten)) void ForwardRows(const Forward& call, RowRange rows, fl
       const float* h = scratch + r * tile.stride;
       X* y = Row<X>(call.y, first + r, width);
       const float row_mean = mean[r], row_rstd = rstd[r];
-      ForEachVector(width, [=](int64_t i, auto lanes) {
+      const auto prefetch_gx = Prefetcher<Gx>(call, call.gx, first + r + tile.rows);
+      ForEachVector(width, streamed, [=](int64_t i, auto lanes) {
+        prefetch_gx(i);
         const Floats n = (Load(h + i) - row_mean) * row_rstd;
         Store(y + i, MulAdd(n, Load(gamma + i, lanes), Load(beta + i, lanes)), lanes);
       });
@@ -108,7 +138,7 @@ template <class X>
 auto NormalisedFromOutput(const Backward& call, int64_t group, float* inverse_gamma) {
   const float* gamma = Row<float>(call.gamma, group, call.width);
   const float* beta = Row<float>(call.beta, group, call.width);
-  ForEachVector(call.width, [=](int64_t i, auto lanes) {
+  ForEachVector(call.width, false, [=](int64_t i, auto lanes) {
     const Floats g = Load(gamma + i, lanes);
     Store(inverse_gamma + i, ((g < FLT_MIN) & (g > -FLT_MIN)) ? Floats{} : 1 / g);
   });
@@ -129,6 +159,7 @@ __attribute__((flatten)) void BackwardBlock(const Backward& call, RowRange rows,
   const Tiling tile(width);
   const float alpha = call.alpha;
   const float* gamma = Row<float>(call.gamma, rows.group, width);
+  const bool streamed = ShouldStream<X>(call, 5, call.dx) && ShouldStream<Gx>(call, 5, call.dgx);
   std::memset(dbeta, 0, width * sizeof(float));
   std::memset(dgamma, 0, width * sizeof(float));
 
@@ -139,6 +170,7 @@ __attribute__((flatten)) void BackwardBlock(const Backward& call, RowRange rows,
     for (int64_t r = 0; r < count; ++r) {
       const X* dy_row = Row<X>(call.dy, first + r, width);
       const auto normalised = source(first + r);
+      const auto prefetch_dy = Prefetcher<X>(call, call.dy, first + r + tile.rows);
       float *n_row = scratch + r * tile.stride, *t_row = n_row + LineFloats(width);
       const Sums sums =
           SumAlongRow(width, [=](int64_t i, auto lanes, Floats& sum_t, Floats& sum_tn) {
@@ -148,6 +180,7 @@ __attribute__((flatten)) void BackwardBlock(const Backward& call, RowRange rows,
             Store(t_row + i, t);
             Store(dbeta + i, Load(dbeta + i, lanes) + dy, lanes);
             Store(dgamma + i, MulAdd(dy, n, Load(dgamma + i, lanes)), lanes);
+            prefetch_dy(i);
             sum_t += t;
             sum_tn = MulAdd(t, n, sum_tn);
           });
@@ -161,7 +194,10 @@ __attribute__((flatten)) void BackwardBlock(const Backward& call, RowRange rows,
       Gx* dgx = Row<Gx>(call.dgx, first + r, width);
       const float rstd = call.rstd[first + r], offset = mean_t[r];
       const Floats slope = Splat(-mean_tn[r]);
-      ForEachVector(width, [=](int64_t i, auto lanes) {
+      const auto prefetch_x = Prefetcher<X>(call, call.y ? call.y : call.x, first + r + tile.rows);
+      const auto prefetch_gx = Prefetcher<Gx>(call, call.gx, first + r + tile.rows);
+      ForEachVector(width, streamed, [=](int64_t i, auto lanes) {
+        prefetch_x(i), prefetch_gx(i);
         const Floats dh = MulAdd(Load(n_row + i), slope, Load(t_row + i) - offset) * rstd;
         Store(dx + i, dh * alpha, lanes);
         Store(dgx + i, dh, lanes);
@@ -192,6 +228,7 @@ void BackwardRows(const Backward& call, RowRange rows, Source source, float* scr
 void RunForward(const Forward& call, RowRange rows, float* scratch) {
   WithElementTypes<BF16, F16>(
       call, [&](auto x, auto gx) { ForwardRows<decltype(x), decltype(gx)>(call, rows, scratch); });
+  Fence();
 }
 
 // Scratch lines: 1/gamma, n, t, and four for the two float64 totals.
@@ -205,6 +242,7 @@ void RunBackward(const Backward& call, RowRange rows, float* scratch, float* dbe
     call.y ? run(NormalisedFromOutput<X>(call, rows.group, scratch))
            : run(NormalisedFromInputs<X, Gx>(call));
   });
+  Fence();
 }
 
 }  // namespace

@@ -31,7 +31,7 @@ struct Kernels {
 };
 
 extern const Kernels kBaselineKernels;
-extern const Kernels kAvx2Kernels;  // x86-64 only.
+extern const Kernels kAvx2Kernels, kAvx512Kernels;  // x86-64 only.
 
 // The best set for this processor, or the one that JAX_DEEPNORM_CPU_ISA names.
 const Kernels& SelectedKernels();
