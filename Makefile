@@ -36,4 +36,4 @@ $(VENV)/bin/python:
 # Python code comes from this directory, so only a native change needs a new install.
 $(VENV)/installed-%: $(NATIVE_SOURCES) | $(VENV)/bin/python
 	$(RUN) pip install --quiet ".[$*]" $(PIP_ARGS)
-	@touch $@
+	@touch $@ $(if $(filter dev,$*),$(addprefix $(VENV)/installed-,demo test bench))

@@ -31,7 +31,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--hardware", choices=["cuda", "ascend"], help="run the common suite on a real device"
     )
-    parser.addoption("--implementation", help="run the common suite for this one only")
+    parser.addoption("--implementation", help="limit the common suite to these, such as xla,cpu")
 
 
 def pytest_configure(config):
@@ -50,10 +50,13 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(config, items):
-    only = config.option.implementation
-    if only or config.option.hardware:
-        common = [item for item in items if "implementation" in item.fixturenames]
-        items[:] = [i for i in common if only in (None, i.callspec.params["implementation"])]
+    def wanted(item):
+        if "implementation" not in item.fixturenames:
+            return not config.option.hardware
+        only = config.option.implementation
+        return not only or item.callspec.params["implementation"] in only.split(",")
+
+    items[:] = filter(wanted, items)
 
 
 @pytest.fixture(scope="session", autouse=True)

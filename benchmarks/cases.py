@@ -1,0 +1,36 @@
+"""What is measured, and how a result is checked before it is timed."""
+
+from typing import Any
+
+import numpy as np
+
+from tests import oracle
+
+ALPHA, EPSILON = 1.75, 1e-6
+
+# The speed targets are geometric means over these, in float32 and bfloat16.
+MAIN_SHAPES = {
+    "small": (512, 256),
+    "bert": (2048, 768),
+    "medium": (4096, 1024),
+    "large": (8192, 4096),
+    "narrow": (65536, 64),
+}
+CPU_SHAPES = MAIN_SHAPES | {"one row": (1, 768), "odd": (2048, 1001), "very wide": (4, 2**20)}
+
+# 2^26 elements: one array is several times any GPU's L2 cache.
+GPU_SHAPES = {f"width {w}": (2**26 // w, w) for w in (128, 512, 768, 1024, 2048, 4096, 8192)}
+
+DTYPES = {"float32": oracle.F32, "bfloat16": oracle.BF16, "float16": oracle.F16}
+
+# How many activation arrays each pass must move: x, gx and y; dy, x, gx, dx and dgx.
+ARRAYS = {"forward": 3, "backward": 5, "both": 8}
+
+
+def check_peer(y: Any, dx: Any, case: oracle.Inputs) -> None:
+    """Peers round h to 16 bits, so this only shows that they compute the same function."""
+    head = case._replace(x=case.x[:64], gx=case.gx[:64], dy=case.dy[:64])
+    references = oracle.solve(head, ALPHA, EPSILON)
+    for name, result in (("y", y), ("dx", dx)):
+        error = oracle.error(np.asarray(result)[:64], references[name])
+        assert error < 2e-2, f"{name} is off by {error}"

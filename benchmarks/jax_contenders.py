@@ -1,0 +1,83 @@
+"""Our kernels, what a JAX user would write instead, and the speed of a plain copy."""
+
+import concurrent.futures
+import functools
+import os
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from benchmarks import cases, timing
+from benchmarks.cases import ALPHA, EPSILON
+from jax_deepnorm import deep_norm
+from tests import oracle
+
+
+def flax_norm(x: Array, gx: Array, gamma: Array, beta: Array) -> Any:
+    params = {"params": {"scale": gamma, "bias": beta}}
+    return nn.LayerNorm(EPSILON, dtype=x.dtype).apply(params, ALPHA * x + gx)
+
+
+def jnp_norm(x: Array, gx: Array, gamma: Array, beta: Array) -> Array:
+    h = ALPHA * x.astype(jnp.float32) + gx.astype(jnp.float32)
+    c = h - h.mean(-1, keepdims=True)
+    y = c * jax.lax.rsqrt((c * c).mean(-1, keepdims=True) + EPSILON) * gamma + beta
+    return y.astype(x.dtype)
+
+
+def norms(device: str) -> dict[str, Any]:
+    ours = functools.partial(deep_norm, alpha=ALPHA, epsilon=EPSILON, implementation=device)
+    found = {"ours": ours, "flax": flax_norm, "jnp": jnp_norm}
+    # On a GPU, the default changes only if the kernels also beat our own jnp lowering.
+    return found | (
+        {"xla": functools.partial(ours, implementation="xla")} if device == "cuda" else {}
+    )
+
+
+def _timer(device: str, function: Any, *args: Any) -> timing.Timer:
+    jitted = jax.jit(function)
+    if device == "cuda":  # Queueing the calls hides the cost of dispatch.
+        return timing.timer(lambda: jitted(*args), jax.block_until_ready)
+    return timing.timer(lambda: jax.tree.leaves(jitted(*args))[-1].block_until_ready())
+
+
+def timers(name: str, case: oracle.Inputs, device: str) -> dict[str, timing.Timer]:
+    """A timer for each phase, once the results have been checked."""
+    norm = norms(device)[name]
+    *inputs, dy = jax.device_put(case)
+
+    def both(inputs: Any, dy: Array) -> Any:
+        y, vjp = jax.vjp(norm, *inputs)
+        return y, *vjp(dy)
+
+    results = dict(
+        zip(("y", "dx", "dgx", "dgamma", "dbeta"), jax.jit(both)(inputs, dy), strict=True)
+    )
+    if name == "ours":
+        oracle.assert_within(results, oracle.solve(case, ALPHA, EPSILON))
+    else:
+        cases.check_peer(results["y"], results["dx"], case)
+    vjp = jax.jit(functools.partial(jax.vjp, norm))(*inputs)[1]
+    return {
+        "forward": _timer(device, norm, *inputs),
+        "backward": _timer(device, lambda vjp, dy: vjp(dy), vjp, dy),
+        "both": _timer(device, both, inputs, dy),
+    }
+
+
+COPY_BYTES = 2**29  # Read, and then as many written.
+
+
+def copy_timer(device: str) -> timing.Timer:
+    """On the CPU: all cores, into memory that has already been touched."""
+    source = np.random.default_rng(0).integers(2**32, size=COPY_BYTES // 4, dtype=np.uint32)
+    if device == "cuda":
+        return _timer(device, jnp.copy, jax.device_put(source))
+    cores = os.cpu_count() or 1
+    pool = concurrent.futures.ThreadPoolExecutor(cores)
+    parts = np.array_split(source.copy(), cores), np.array_split(source, cores)
+    return timing.timer(lambda: list(pool.map(np.copyto, *parts)))

@@ -1,0 +1,72 @@
+"""Time and temporary memory of a whole Transformer's training: python -m benchmarks.step"""
+
+import argparse
+import functools
+import statistics
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from benchmarks import timing
+from examples import transformer
+from examples.transformer import Decoder
+
+VARIANTS: dict[str, dict[str, Any]] = {
+    "Flax's LayerNorm": {"residual": "flax"},
+    "ours": {},
+    'ours, save="output"': {"save": "output"},
+    "no norm": {"residual": "none"},
+}
+BASELINE = next(iter(VARIANTS))
+
+
+def temporary_mib(model: Decoder, batch: np.ndarray) -> float:
+    """Of the gradient, by XLA's own account. Nothing is run."""
+    params = jax.eval_shape(lambda: transformer.initial_params(model, batch.shape[1] - 1))
+    gradient = jax.jit(jax.grad(functools.partial(transformer.loss, model)))
+    return gradient.lower(params, batch).compile().memory_analysis().temp_size_in_bytes / 2**20
+
+
+def step_timer(model: Decoder, batch: np.ndarray) -> timing.Timer:
+    optimizer = optax.adam(1e-5)
+    params = transformer.initial_params(model, batch.shape[1] - 1)
+    step, carried = transformer.training_step(model, optimizer), [params, optimizer.init(params)]
+
+    def run() -> None:
+        *carried[:], loss = step(*carried, batch)
+        assert np.isfinite(loss)
+
+    return timing.timer(run)
+
+
+def report(size: dict[str, int], tokens: tuple[int, int], rounds: int) -> str:
+    batch = transformer.sample(transformer.python_manual(), np.random.default_rng(0), *tokens)
+    models = {name: Decoder(**size, **fields) for name, fields in VARIANTS.items()}
+    memory = {name: temporary_mib(model, batch) for name, model in models.items()}
+    header = [f"{size}, {tokens[0]} x {tokens[1]} tokens", "MiB", "against Flax"]
+    rows = [
+        [name, f"{mib:.0f}", f"{mib / memory[BASELINE] - 1:+.1%}"] for name, mib in memory.items()
+    ]
+    if rounds:
+        times = timing.interleave({n: step_timer(m, batch) for n, m in models.items()}, rounds)
+        header += ["ms a step", "against Flax"]
+        for row, time in zip(rows, times.values(), strict=True):
+            ratio = statistics.median(np.divide(time.samples, times[BASELINE].samples))
+            row += [str(time), f"{ratio - 1:+.1%}"]
+    return timing.table(header, rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.step", description=__doc__)
+    parser.add_argument("--rounds", type=int, default=15, help="0 measures memory only")
+    rounds, wide = parser.parse_args().rounds, {"width": 512, "ffn": 2048, "heads": 8}
+    print(f"{timing.processor()}; jax {jax.__version__}\n")
+    print(report({"depth": 48, **wide}, (16, 128), rounds=0), end="\n\n", flush=True)
+    print(report({"depth": 4, **wide}, (16, 128), rounds), end="\n\n", flush=True)
+    print(report({"depth": 48, "width": 32, "ffn": 64, "heads": 2}, (16, 32), rounds))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,74 @@
+"""Side-by-side timing on a noisy machine."""
+
+import dataclasses
+import os
+import pathlib
+import platform
+import random
+import re
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+# Runs something a number of times, and returns the seconds that one run took.
+Timer = Callable[[int], float]
+
+
+@dataclasses.dataclass(frozen=True)
+class Timing:
+    samples: list[float]  # One for each round.
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.samples)
+
+    @property
+    def spread(self) -> float:
+        """Half the interquartile range, as a fraction of the median."""
+        low, _, high = statistics.quantiles(self.samples, method="inclusive")
+        return (high - low) / 2 / self.median
+
+    def __str__(self) -> str:
+        return f"{float(f'{self.median * 1e3:.3g}'):g} ±{self.spread:.0%}"
+
+
+def timer(run: Callable[[], Any], wait: Callable[[Any], Any] = lambda _: None) -> Timer:
+    """`wait` gets the last run's result, for devices that work asynchronously."""
+
+    def measure(calls: int) -> float:
+        start = time.perf_counter()
+        for _ in range(calls - 1):
+            run()
+        wait(run())
+        return (time.perf_counter() - start) / calls
+
+    return measure
+
+
+def interleave(
+    timers: Mapping[str, Timer], rounds: int, seconds: float = 0.04
+) -> dict[str, Timing]:
+    """Each round samples every timer once, in a new order, so that drift affects all alike."""
+    calls = {name: max(1, round(seconds / min(t(1), t(1)))) for name, t in timers.items()}
+    samples: dict[str, list[float]] = {name: [] for name in timers}
+    order = random.Random(0)
+    for _ in range(rounds):
+        for name in order.sample(list(timers), len(timers)):
+            timers[name](1)  # Each starts from the caches and heap that it leaves itself.
+            samples[name].append(timers[name](calls[name]))
+    return {name: Timing(values) for name, values in samples.items()}
+
+
+def table(header: list[str], rows: list[list[Any]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+
+
+def processor() -> str:
+    name = platform.processor()
+    if platform.system() == "Linux":
+        name = "".join(
+            re.findall(r"model name\s*: (.*)", pathlib.Path("/proc/cpuinfo").read_text())[:1]
+        )
+    return f"{name or platform.machine()}, {os.cpu_count()} cores"

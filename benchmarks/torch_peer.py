@@ -1,0 +1,88 @@
+"""Times PyTorch in a process of its own, since its spinning threads would disturb XLA's."""
+
+import functools
+import multiprocessing
+import os
+import signal
+import time
+from typing import Any
+
+from benchmarks import cases, timing
+from tests import oracle
+
+NAMES = ("torch", "torch.compile")
+
+
+def _timers(shape: tuple[int, int], dtype: str, device: str) -> dict[Any, timing.Timer]:
+    import torch
+
+    def norm(x: Any, gx: Any, gamma: Any, beta: Any) -> Any:
+        h = torch.add(gx, x, alpha=cases.ALPHA)
+        return torch.nn.functional.layer_norm(h, shape[-1:], gamma, beta, cases.EPSILON)
+
+    def wait(_: Any = None) -> None:
+        getattr(torch, device).synchronize()
+
+    def both(function: Any) -> Any:
+        y = function(*inputs)
+        return y, *torch.autograd.grad(y, inputs, dy)
+
+    def backward(function: Any, calls: int) -> float:
+        seconds = 0.0
+        for _ in range(calls):
+            wait(y := function(*inputs))
+            start = time.perf_counter()
+            wait(torch.autograd.grad(y, inputs, dy))
+            seconds += time.perf_counter() - start
+        return seconds / calls
+
+    case = oracle.inputs(shape, cases.DTYPES[dtype])
+    *inputs, dy = (
+        torch.tensor(a.astype("f"), device=device).to(getattr(torch, dtype)) for a in case
+    )
+    inputs = [tensor.requires_grad_() for tensor in inputs]
+    torch.compiler.reset()
+    timers = {}
+    for name, function in zip(NAMES, (norm, torch.compile(norm, dynamic=False)), strict=True):
+        cases.check_peer(*(t.detach().float().cpu().numpy() for t in both(function)[:2]), case)
+        timers[name, "forward"] = timing.timer(functools.partial(function, *inputs), wait)
+        timers[name, "backward"] = functools.partial(backward, function)
+        timers[name, "both"] = timing.timer(functools.partial(both, function), wait)
+    return timers
+
+
+def _serve(connection: Any, device: str) -> None:
+    timers = {}
+    while True:
+        match connection.recv():
+            case "load", shape, dtype:
+                timers = _timers(shape, dtype, device)
+                connection.send(None)
+            case "time", key, calls:
+                connection.send(timers[key](calls))
+
+
+class TorchPeer:
+    """The process is stopped whenever it is not being timed."""
+
+    def __init__(self, device: str) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._connection, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(theirs, device))
+        self._process.start()
+
+    def _ask(self, *request: Any) -> Any:
+        os.kill(self._process.pid, signal.SIGCONT)
+        self._connection.send(request)
+        answer = self._connection.recv()
+        os.kill(self._process.pid, signal.SIGSTOP)
+        return answer
+
+    def load(self, shape: tuple[int, int], dtype: str) -> None:
+        self._ask("load", shape, dtype)
+
+    def timers(self, phase: str) -> dict[str, timing.Timer]:
+        return {name: functools.partial(self._ask, "time", (name, phase)) for name in NAMES}
+
+    def close(self) -> None:
+        self._process.kill()
