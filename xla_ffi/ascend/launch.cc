@@ -35,7 +35,8 @@ struct Argument {
   bool is_result;
   void* staging = nullptr;  // Device memory, for groups that cannot be used where they lie.
 
-  size_t bytes() const { return SizeOf(type) * dims[0] * (dims.size() == 2 ? dims[1] : 1); }
+  size_t row_bytes() const { return SizeOf(type) * dims.back(); }
+  size_t bytes() const { return row_bytes() * (dims.size() == 2 ? dims[0] : 1); }
   char* group(int64_t index) const { return data + index * bytes(); }
 };
 
@@ -74,7 +75,7 @@ void Launch(const Call& call, const Route& route, std::vector<Argument> argument
   const bool resident = route.stream.has_value();
   const auto usable_in_place = [&](const Argument& argument, int64_t group) {
     return resident && reinterpret_cast<uintptr_t>(argument.group(group)) % kTensorAlignment == 0 &&
-           (argument.bytes() % kTensorAlignment == 0 || !OverrunsTensors(device.soc()));
+           (argument.row_bytes() % kTensorAlignment == 0 || !OverrunsTensors(device.soc()));
   };
   const auto copy = [&](void* to, const void* from, size_t bytes, acl::MemcpyKind offload_kind) {
     if (resident) {

@@ -10,7 +10,7 @@ namespace deepnorm::ascend {
 // Why one [rows, width] launch cannot run on `soc`, or "" if it can. An unknown SoC may try.
 std::string Refusal(const std::string& soc, DType type, int64_t rows, int64_t width);
 
-// Whether the kernels read and write whole 32-byte blocks, past the end of a tensor.
+// Whether the kernels read and write each row in whole 32-byte blocks, so past a tensor's end.
 bool OverrunsTensors(const std::string& soc);
 
 }  // namespace deepnorm::ascend

@@ -48,8 +48,9 @@ void Write(const Tensor& tensor, const Values& values) {
       reinterpret_cast<BrainFloat*>(bytes)[i] = BrainFloat::Round(values[i]);
     }
   }
-  // The 310P writes whole 32-byte blocks.
-  if (Is310P()) std::memset(bytes + Bytes(tensor), 0xee, -Bytes(tensor) % 32);
+  // The 310P writes the last row, like every other, in whole 32-byte blocks.
+  const size_t rows = tensor.dims.size() == 2 ? tensor.dims[0] : 1;
+  if (Is310P()) std::memset(bytes + Bytes(tensor), 0xee, -(Bytes(tensor) / rows) % 32);
 }
 
 // The 310P silently writes no activation whose rows are under 32 bytes.
