@@ -86,14 +86,20 @@ def _factor(index: int) -> str:
     return chr(ord("i") + index) if index < 18 else f"z_{index - 17}"
 
 
-def _sharding_rule(avals_in: Sequence[Any], avals_out: Sequence[Any], leading: int) -> str:
-    """Shardy's rule: leading axes of equal size share a factor, and every other has its own."""
+def _sharding_rule(avals_in: Sequence[Any], avals_out: Sequence[Any], shared: Shape) -> str:
+    """Shardy's rule: leading axes share factors of these sizes; every other has its own."""
     factors: dict[tuple[object, int, int], str] = {}
+
+    def axis(own: object, index: int, size: int) -> str:
+        keys = [(own, index, size)]
+        if index < len(shared):
+            rest = size // shared[index]
+            keys = [("shared", index, shared[index])] + [("rest", index, rest)] * (rest > 1)
+        return "".join(factors.setdefault(key, _factor(len(factors))) for key in keys)
 
     def mapping(aval: Any) -> str:
         own = object()
-        keys = ((None if i < leading else own, i, size) for i, size in enumerate(aval.shape))
-        return "[" + ", ".join(factors.setdefault(k, _factor(len(factors))) for k in keys) + "]"
+        return "[" + ", ".join(axis(own, *entry) for entry in enumerate(aval.shape)) + "]"
 
     operands, results = ", ".join(map(mapping, avals_in)), ", ".join(map(mapping, avals_out))
     sizes = ", ".join(f"{factor}={size}" for (_, _, size), factor in factors.items())
@@ -103,10 +109,10 @@ def _sharding_rule(avals_in: Sequence[Any], avals_out: Sequence[Any], leading: i
 def _lower(ctx: Any, *operands: Any, call: CustomCall, **attributes: float) -> Any:
     partitioning = None
     if call.grouping.group_ndim is not None:  # Without either attribute, XLA gathers the operands.
-        leading = len(call.grouping.parameter) - 1
-        rule = _sharding_rule(ctx.avals_in, ctx.avals_out, leading)
+        shared = call.grouping.parameter[:-1]
+        rule = _sharding_rule(ctx.avals_in, ctx.avals_out, shared)
         partitioning = {
-            "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(leading)}),
+            "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(len(shared))}),
             "sdy.sharding_rule": ir.Attribute.parse(rule),
         }
     lowering = jax.ffi.ffi_lowering(call.target, extra_attributes=partitioning)

@@ -1,11 +1,12 @@
 """Reshapes arrays to the kernels' [groups, rows, width], in a way that XLA can partition.
 
 XLA's batch partitioner shards only the leading axes that all operands have, and which axes are
-sharded is unknown until after lowering. So on several devices each row axis of size n is cut into
-(s, n/s), where s is a multiple of any number of devices that could share it:
+sharded is unknown until after lowering. So on n devices gamma gets a copy for every shard that each
+row axis could have. The last such axis, T, is cut into (s, T/s) with s = gcd(T, n):
 
-    x [B, T, D] -> [s0, B/s0, s1, T/s1, D]        gamma [D] -> [s0, 1, s1, D]
+    x [B, T, D] -> [B, s, T/s, D]        gamma [D] -> [n, s, D]
 
+B stays whole: XLA merges our reshape with the caller's, and could shard either part of a cut B.
 gamma is broadcast, and dgamma summed over the same axes, from which XLA derives the all-reduce.
 The kernel deals rows to gamma's copies in memory order; any order is right, since they are equal.
 """
@@ -31,7 +32,7 @@ def _device_count(mesh: Any, axes: Any) -> int:
 @dataclasses.dataclass(frozen=True)
 class Grouping:
     activation: Shape  # As the handler sees it: leading axes, one axis of rows, and the width.
-    parameter: Shape  # As many leading axes, each of the activation's size or 1, and the width.
+    parameter: Shape  # As many leading axes, each dividing the activation's, and the width.
     group_ndim: int | None = None  # If partitioned: the leading axes after these hold copies.
 
     @classmethod
@@ -46,17 +47,16 @@ class Grouping:
         # An explicit mesh axis shards what the type says; any other could shard anything.
         mesh = aval.sharding.mesh
         undecided = devices // _device_count(mesh, mesh.explicit_axes)
-        sizes, copies = [1], [1]
-        for size, axes in zip(rows, tuple(aval.sharding.spec)[row_axes], strict=True):
-            local = size // _device_count(mesh, axes)
-            rest = local // math.gcd(local, undecided)
-            sizes += [size // rest, rest]
-            # If s cannot take every device, XLA may shard the rest unevenly. Its padding then
-            # needs copies of its own, to stay out of dgamma.
-            copies += [size // rest, 1 if local % undecided == 0 else rest]
-        end = 1 + max((axis for axis in range(1, len(sizes), 2) if sizes[axis] > 1), default=0)
-        activation = (*groups, *sizes[:end], math.prod(sizes[end:]), width)
-        return cls(activation, (*groups, *copies[:end], width), group_ndim)
+        splits = [
+            math.gcd(size, _device_count(mesh, axes) * undecided)
+            for size, axes in zip(rows, tuple(aval.sharding.spec)[row_axes], strict=True)
+        ]
+        last, split = max(((axis, s) for axis, s in enumerate(splits) if s > 1), default=(0, 1))
+        # XLA may shard any other size unevenly. Its padding then needs copies of its own, to stay
+        # out of dgamma.
+        copies = [devices if size % devices == 0 else size for size in rows[:last]]
+        activation = (*groups, *rows[:last], split, math.prod(rows[last:]) // split, width)
+        return cls(activation, (*groups, *copies, split, width), group_ndim)
 
     @property
     def groups(self) -> Any:

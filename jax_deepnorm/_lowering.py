@@ -8,7 +8,7 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from jax_deepnorm import _backends
+from jax_deepnorm import _backends, _meshes
 from jax_deepnorm._backends import Backend
 from jax_deepnorm._custom_call import CustomCall
 from jax_deepnorm._extensions import Unavailable
@@ -35,10 +35,10 @@ def _lower(
     if first is None or any(call != first for call in others):
         return mlir.lower_fun(operation.formula)(ctx, *operands, **params)
     function: Any = functools.partial(first, **params)
-    if explicit := ctx.avals_in[0].sharding.mesh.explicit_axes:
+    if (mesh := _meshes.explicit_mesh(ctx.avals_in)) is not None:
         # Regrouping is beyond what explicit sharding can infer, so leave it to the partitioner.
-        shardings = [aval.sharding for aval in ctx.avals_out]
-        function = jax.sharding.auto_axes(function, axes=explicit, out_sharding=shardings)
+        shardings = [aval.sharding.update(mesh=mesh) for aval in ctx.avals_out]
+        function = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings)
     return mlir.lower_fun(function)(ctx, *operands)
 
 

@@ -1,6 +1,6 @@
 """Gives a primitive's operands matching types under explicit meshes and `shard_map`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -11,15 +11,25 @@ from jax_deepnorm import _compat
 from jax_deepnorm._operations import PARAMETERS, Operation
 
 
-def _explicit_mesh(arrays: Sequence[Array]) -> Any:
-    meshes = (jax.typeof(array).sharding.mesh for array in arrays)
-    return next((mesh for mesh in meshes if mesh.explicit_axes), None)
+def explicit_mesh(avals: Iterable[Any]) -> Any:
+    """The mesh with explicit axes that any of these types is on, or None."""
+    return next((a.sharding.mesh for a in avals if a.sharding.mesh.explicit_axes), None)
 
 
 def _reshard(array: Array, mesh: Any, spec: PartitionSpec) -> Any:
-    current = jax.typeof(array).sharding
-    same = current.mesh == mesh and current.spec == spec
+    same = jax.typeof(array).sharding.spec == spec
     return array if same else _compat.reshard(array, NamedSharding(mesh, spec))
+
+
+def share_mesh(operands: Sequence[Array]) -> Sequence[Array]:
+    """Puts operands that are on no mesh onto the others', so that vmap can shard them."""
+    if (mesh := explicit_mesh(map(jax.typeof, operands))) is None:
+        return operands
+    replicated = NamedSharding(mesh, PartitionSpec())
+    return [
+        _compat.reshard(array, replicated) if jax.typeof(array).sharding.mesh.empty else array
+        for array in operands
+    ]
 
 
 def align(operation: Operation, operands: Sequence[Array]) -> list[Array]:
@@ -29,7 +39,7 @@ def align(operation: Operation, operands: Sequence[Array]) -> list[Array]:
     gradient over the devices of a `shard_map`.
     """
     aligned = list(operands)
-    if (mesh := _explicit_mesh(operands)) is not None:
+    if (mesh := explicit_mesh(map(jax.typeof, operands))) is not None:
         whole = (None,) * operation.feature_ndim(operands, 0)
         x = operands[operation.operands.index("x")]
         rows = tuple(jax.typeof(x).sharding.spec)[: -len(whole)]
@@ -48,5 +58,5 @@ def align(operation: Operation, operands: Sequence[Array]) -> list[Array]:
 def like(result: Array, operand: Array) -> Any:
     """`result`, with the dtype and the explicit sharding that `operand` came with."""
     result = result.astype(operand.dtype)
-    mesh = _explicit_mesh([operand])
+    mesh = explicit_mesh([jax.typeof(operand)])
     return result if mesh is None else _reshard(result, mesh, jax.typeof(operand).sharding.spec)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
-from jax_deepnorm import _formulas, _lowering
+from jax_deepnorm import _formulas, _lowering, _meshes
 from jax_deepnorm._operations import (
     BACKWARD,
     BACKWARD_FROM_OUTPUT,
@@ -58,7 +58,9 @@ def _batch(
     axis = group_ndim if as_rows else 0
     out_axes = tuple(None if as_rows and flag else axis for flag in is_parameter)
     # Mapping the identity moves or broadcasts each operand, and gives it the axis's sharding.
-    operands = jax.vmap(lambda *arrays: arrays, tuple(dims), out_axes)(*operands)
+    operands = jax.vmap(lambda *arrays: arrays, tuple(dims), out_axes)(
+        *_meshes.share_mesh(operands)
+    )
     results = primitive.bind(*operands, group_ndim=group_ndim + (not as_rows), **params)
     return results, [axis] * len(results)
 

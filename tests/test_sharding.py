@@ -152,6 +152,47 @@ def test_padding_of_uneven_shards_stays_out_of_the_sums(implementation, shape):
     check(implementation, transform, case, [unsharded(case._replace(dy=abs(case.dy)))] * 3)
 
 
+@pytest.mark.parametrize("shape", [(16, 8, 24), (4, 32, 24), (128, 24), (8, 2, 8, 24)], ids=str)
+def test_rows_that_come_from_a_reshape(implementation, shape):
+    """XLA merges the caller's reshape with ours, and then shards axes that no caller could."""
+    mesh, case = make_mesh(AxisType.Auto, AxisType.Auto), oracle.inputs((4, 4, 8, 24))
+
+    def transform(norm):
+        def reshaped(x, gx, *parameters):
+            return norm(x.reshape(shape), gx.reshape(shape), *parameters).reshape(x.shape)
+
+        return lambda *cases: [with_gradients(reshaped)(*case) for case in cases]
+
+    specs = [P(None, BOTH_AXES), P("a", "b"), P(None, "a", "b")]
+    cases = [put(mesh, case, by_rows(spec)) for spec in specs]
+    check(implementation, transform, cases, [unsharded(case)] * len(specs))
+
+
+@pytest.mark.parametrize("on_mesh", ["x", "gx", "gamma", "dy"])
+def test_operands_that_are_not_on_the_mesh(implementation, on_mesh):
+    mesh, case = make_mesh(AxisType.Explicit, AxisType.Explicit), oracle.inputs((8, 12, 24))
+    array = jax.device_put(getattr(case, on_mesh), NamedSharding(mesh, P("a")))
+    with jax.set_mesh(mesh):
+        arrays = case._replace(**{on_mesh: array})
+        results = harness.run(implementation, harness.both_primitives(implementation), *arrays)
+    oracle.assert_within(results, oracle.solve(case, harness.ALPHA), harness.bounds(implementation))
+
+
+def test_vmap_of_grad_with_operands_that_are_not_on_the_mesh(implementation):
+    mesh, case = make_mesh(AxisType.Explicit, AxisType.Explicit), oracle.inputs((4, 12, 24))
+
+    def transform(norm):
+        def loss(gamma, x):
+            return jnp.sin(norm(x, case.gx[0], gamma, case.beta)).sum()
+
+        return jax.vmap(jax.grad(loss, (0, 1)), (None, 0))
+
+    expected = jax.jit(transform(harness.plain))(case.gamma, case.x)
+    arrays = (case.gamma, *put(mesh, [case.x], [P("a")]))
+    compiled, _ = check(implementation, transform, arrays, expected)
+    assert collectives(compiled) == []
+
+
 def test_a_mesh_with_both_kinds_of_axis(implementation):
     mesh, case = make_mesh(AxisType.Explicit, AxisType.Auto), oracle.inputs((8, 12, 24))
     arrays, expected = put(mesh, case, by_rows(P("a", "b"))), unsharded(case)

@@ -85,13 +85,13 @@ struct Shapes {
 };
 
 // Sizes come from the buffers, never from attributes: the partitioner shrinks shapes after
-// lowering. x is [leading axes..., rows, width] and gamma [leading axes..., width]. Any of gamma's
-// leading axes may be 1 instead; the rows are dealt to the groups in equal runs, in memory order.
+// lowering. x is [leading axes..., rows, width] and gamma [leading axes..., width]. Each of gamma's
+// leading axes divides x's; the rows are dealt to the groups in equal runs, in memory order.
 Shapes Describe(Call& call, const Array& x, const Array& gx, const Array& gamma, float alpha) {
   Shapes shapes{x.dims(), gamma.dims(), x.dims()};
   const Dims &a = shapes.activation, &p = shapes.parameter;
   const auto fits = [](int64_t parameter, int64_t size) {
-    return parameter == size || parameter == 1;
+    return parameter > 0 && size % parameter == 0;
   };
   if (p.empty() || a.size() != p.size() + 1 || a.back() != p.back() ||
       !std::equal(p.begin(), p.end() - 1, a.begin(), fits)) {
