@@ -76,6 +76,12 @@ def quick_compile():
 
 
 @pytest.fixture
+def nnx():
+    """Flax's nnx uses JAX's internals, so its newest release may not import on the newest JAX."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+
+@pytest.fixture
 def implementation(request, monkeypatch):
     name, real = request.param, request.config.option.hardware
     if name in ("ascend", "resident") and not real:

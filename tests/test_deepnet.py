@@ -5,7 +5,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 from jax_deepnorm import deepnet
 from tests import harness
@@ -45,7 +44,10 @@ def test_scaled_keeps_dtype_and_metadata():
     np.testing.assert_array_equal(result, jnp.full(2, 0.25, jnp.bfloat16), strict=True)
     boxed = deepnet.scaled(nn.with_partitioning(ones, ("model",)), 0.25)(KEY, (2,))
     assert boxed.names == ("model",) and boxed.value.tolist() == [0.25, 0.25]
-    init = deepnet.scaled(nnx.with_metadata(ones, tag="kept"), 0.25)
+
+
+def test_scaled_keeps_nnx_metadata(nnx):
+    init = deepnet.scaled(nnx.with_metadata(nn.initializers.ones, tag="kept"), 0.25)
     kernel = nnx.Linear(1, 1, kernel_init=init, rngs=nnx.Rngs(0)).kernel
     assert kernel.tag == "kept" and kernel[...].tolist() == [[0.25]]
 
@@ -72,7 +74,7 @@ def test_rescale_boxed_and_stacked_linen(patterns):
     assert changed(params, scaled) == ["out", "value"]
 
 
-def test_rescale_nnx():
+def test_rescale_nnx(nnx):
     model = nnx.MultiHeadAttention(2, 4, decode=False, rngs=nnx.Rngs(0))
     before = jax.tree.map(np.array, nnx.state(model))
     assert changed(before, nnx.state(deepnet.rescale(model, 0.5, "value"))) == ["value"]

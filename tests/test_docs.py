@@ -15,7 +15,9 @@ def code_in(page):
 
 
 @pytest.mark.parametrize("page", list(filter(code_in, PAGES)), ids=lambda page: page.name)
-def test_python_blocks_run(page, cann):
+def test_python_blocks_run(page, cann, request):
+    if "import nnx" in code_in(page):
+        request.getfixturevalue("nnx")
     exec(compile(code_in(page), str(page), "exec"), {"__name__": "docs"})
 
 

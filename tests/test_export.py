@@ -89,10 +89,19 @@ def test_several_platforms_with_a_vjp_in_a_new_process(tmp_path):
     harness.python(script, tmp_path / "artifact")
 
 
+@pytest.fixture
+def stored(request):
+    """Newer versions of JAX refuse its own formats after six months, unless told otherwise."""
+    if (flag := "jax_export_deserialize_expired_versions") in jax.config.values:
+        jax.config.update(flag, True)
+        request.addfinalizer(lambda: jax.config.update(flag, False))
+    return lambda name: export.deserialize(bytearray((FIXTURES / f"{name}.jaxexport").read_bytes()))
+
+
 @pytest.mark.parametrize("save", ["inputs", "output"])
-def test_artifacts_of_the_first_release_still_run(save):
+def test_artifacts_of_the_first_release_still_run(stored, save):
     """They hold target names, operands and attributes. Never regenerate them: add new ones."""
-    artifact = export.deserialize(bytearray((FIXTURES / f"cpu_{save}.jaxexport").read_bytes()))
+    artifact = stored(f"cpu_{save}")
     kernels = harness.kernels_for("cpu", save)
     values = harness.run("cpu", with_gradients(artifact.call), *CASE, kernels=kernels)
     results = dict(zip(("y", "dx", "dgx", "dgamma", "dbeta"), values, strict=True))
@@ -100,7 +109,7 @@ def test_artifacts_of_the_first_release_still_run(save):
 
 
 @pytest.mark.parametrize("name", ["ascend", "cuda"])
-def test_other_backends_signatures_are_those_of_the_first_release(name):
+def test_other_backends_signatures_are_those_of_the_first_release(stored, name):
     """No stored program for these platforms can run here, so compare the calls in it."""
 
     def calls(artifact):
@@ -108,8 +117,7 @@ def test_other_backends_signatures_are_those_of_the_first_release(name):
         # Without the values' numbers and the source locations.
         return [re.sub(r"%[\w#:]+| loc\(.*", "", x) for x in lines if "@jax_deepnorm_" in x]
 
-    stored = export.deserialize(bytearray((FIXTURES / f"{name}.jaxexport").read_bytes()))
-    assert calls(for_other_backend(name)) == calls(stored) != []
+    assert calls(for_other_backend(name)) == calls(stored(name)) != []
 
 
 def for_other_backend(name):

@@ -1,5 +1,7 @@
 """The linen and nnx layers, beside Flax's own LayerNorm."""
 
+import functools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -7,12 +9,10 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
-from flax import nnx
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 from jax_deepnorm.linen import DeepNorm as LinenDeepNorm
-from jax_deepnorm.nnx import DeepNorm as NnxDeepNorm
 from tests import harness, oracle
 from tests.harness import ALPHA
 from tests.oracle import BF16, F16, F32
@@ -29,8 +29,14 @@ def linen(**fields):
     return jax.jit(layer.init)(KEY, X, GX)["params"], lambda p, *a: layer.apply({"params": p}, *a)
 
 
-def from_nnx(**fields):
-    graph, state = nnx.split(NnxDeepNorm(64, alpha=ALPHA, rngs=nnx.Rngs(0), **fields))
+def nnx_layer(*args, **fields):
+    from jax_deepnorm.nnx import DeepNorm  # Only once the nnx fixture has found that it imports.
+
+    return DeepNorm(*args, **fields)
+
+
+def from_nnx(nnx, **fields):
+    graph, state = nnx.split(nnx_layer(64, alpha=ALPHA, rngs=nnx.Rngs(0), **fields))
 
     def apply(params, *arrays):
         loaded = jax.tree.map(lambda leaf: leaf, state)
@@ -40,9 +46,11 @@ def from_nnx(**fields):
     return nnx.to_pure_dict(state), apply
 
 
-@pytest.fixture(params=[linen, from_nnx])
+@pytest.fixture(params=["linen", "nnx"])
 def make(request):
-    return request.param
+    if request.param == "linen":
+        return linen
+    return functools.partial(from_nnx, request.getfixturevalue("nnx"))
 
 
 @pytest.mark.parametrize(
@@ -112,8 +120,8 @@ def test_bad_fields(make):
     assert not make(scale_init=nn.initializers.zeros)[0]["scale"].any()
 
 
-def test_nnx_checks_the_width_even_without_parameters():
-    layer = NnxDeepNorm(32, alpha=1, use_scale=False, use_bias=False, rngs=nnx.Rngs(0))
+def test_nnx_checks_the_width_even_without_parameters(nnx):
+    layer = nnx_layer(32, alpha=1, use_scale=False, use_bias=False, rngs=nnx.Rngs(0))
     with pytest.raises(ValueError, match=r"num_features=32.*\(4, 8, 64\)"):
         layer(X, GX)
 
@@ -160,11 +168,11 @@ def test_linen_scan_remat_partitioning_and_an_optax_step(save):
 
 
 @pytest.mark.parametrize("save", ["inputs", "output"])
-def test_nnx_scan_remat_a_learned_alpha_and_an_optax_step(save):
+def test_nnx_scan_remat_a_learned_alpha_and_an_optax_step(nnx, save):
     @nnx.split_rngs(splits=3)
     @nnx.vmap
     def create(rngs):
-        return NnxDeepNorm(64, alpha=nnx.Param(jnp.float32(ALPHA)), save=save, rngs=rngs)
+        return nnx_layer(64, alpha=nnx.Param(jnp.float32(ALPHA)), save=save, rngs=rngs)
 
     @nnx.scan(in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
     @nnx.remat
@@ -182,10 +190,10 @@ def test_nnx_scan_remat_a_learned_alpha_and_an_optax_step(save):
     assert model.scale.shape == (3, 64) and (model.alpha[...] != ALPHA).all()
 
 
-def test_nnx_partition_metadata():
+def test_nnx_partition_metadata(nnx):
     init = nnx.with_partitioning(nnx.initializers.ones, ("model",))
     with jax.set_mesh(jax.make_mesh((4,), ("model",), (AxisType.Auto,))):
-        layer = NnxDeepNorm(64, alpha=ALPHA, scale_init=init, save="output", rngs=nnx.Rngs(0))
+        layer = nnx_layer(64, alpha=ALPHA, scale_init=init, save="output", rngs=nnx.Rngs(0))
         assert nnx.get_partition_spec(nnx.state(layer))["scale"].get_value() == P("model")
         y = nnx.jit(lambda layer: layer(X, GX))(layer)
     harness.assert_close(y, harness.plain(X, GX, np.ones(64, F32), 0))

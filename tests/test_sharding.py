@@ -275,7 +275,7 @@ def test_operands_that_vary_differently(implementation):
     def transform(norm):
         @jax.shard_map(mesh=mesh, in_specs=(P(), P("a"), P("b")), out_specs=P(BOTH_AXES))
         def local(x, gamma, alpha):
-            return norm(x, jnp.sin(x), gamma[0], case.beta, alpha=alpha[0])
+            return norm(x, jnp.cos(x), gamma[0], case.beta, alpha=alpha[0])
 
         return jax.grad(lambda *arrays: jnp.cos(local(*arrays)).sum(), range(3))
 
