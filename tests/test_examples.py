@@ -31,7 +31,7 @@ def test_the_demo_reads_the_users_file(tmp_path):
 
 
 def test_two_processes_match_one():
-    output = harness.python("-m", "examples.two_hosts")
+    output = harness.python("-m", "examples.two_hosts", JAX_DISABLE_MOST_OPTIMIZATIONS=1)
     errors = re.findall(r"within (\S+) .* ran \['jax_deepnorm_cpu_bwd', 'all-reduce'\]", output)
     assert len(errors) == 2 and all(float(error) < 1e-5 for error in errors)
 

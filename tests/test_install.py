@@ -26,10 +26,12 @@ class Environment:
         check(sys.executable, "-m", "venv", directory / "venv")
         self.directory, self.python = directory, directory / "venv/bin/python"
 
+    def pip(self, *arguments, **variables):
+        check(self.python, "-m", "pip", *arguments, cwd=self.directory, env=os.environ | variables)
+
     def install(self, *arguments, **variables):
-        check(self.python, "-m", "pip", "uninstall", "--yes", "jax_deepnorm")
-        command = (self.python, "-m", "pip", "install", "--no-compile", *arguments)
-        check(*command, cwd=self.directory, env=os.environ | variables)
+        self.pip("uninstall", "--yes", "jax_deepnorm")
+        self.pip("install", "--no-compile", *arguments, **variables)
 
     def gradient(self, cwd=None):
         return check(self.python, "-c", GRADIENT, cwd=cwd or self.directory)
@@ -43,17 +45,21 @@ def environment(tmp_path_factory):
     return Environment(tmp_path_factory.mktemp("user"))
 
 
-def test_from_an_sdist_and_then_its_wheel(environment, tmp_path):
-    check(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)
-    for pattern in ("*.tar.gz", "*.whl"):
-        environment.install(*tmp_path.glob(pattern))
-        environment.assert_native()
+# The sdist is built as users build it. For the others, optimising would only take time.
+UNOPTIMISED = ("-C", "cmake.build-type=None")
+CUDA = ("-C", "cmake.define.JAX_DEEPNORM_CUDA=ON")
+
+
+def test_from_an_sdist(environment, tmp_path):
+    check(sys.executable, "-m", "build", "--sdist", "--outdir", tmp_path, ROOT)
+    environment.install(*tmp_path.glob("*.tar.gz"))
+    environment.assert_native()
     # In the repository's root the checkout shadows the package, and must still find the kernels.
     assert environment.gradient(cwd=ROOT).stdout.startswith(f"native {ROOT}/jax_deepnorm/")
 
 
 def test_from_git_with_clang(environment):
-    environment.install(f"git+file://{ROOT}", CXX=require("clang++"))
+    environment.install(f"git+file://{ROOT}", *UNOPTIMISED, CXX=require("clang++"))
     environment.assert_native()
 
 
@@ -64,12 +70,11 @@ def test_with_no_compiler(environment):
     assert done.stderr.count("RuntimeWarning") == 1 and "C++17 compiler" in done.stderr
 
 
-CUDA = ("-C", "cmake.define.JAX_DEEPNORM_CUDA=ON")
-
-
-def test_with_cuda_and_no_spills_or_warnings(environment):
-    require("nvcc")
-    environment.install(ROOT, *CUDA, "-C", "cmake.define.JAX_DEEPNORM_WERROR=ON")
+def test_from_a_wheel_with_cuda_and_no_spills_or_warnings(environment, tmp_path):
+    require("nvcc")  # It optimises device code regardless.
+    options = (*CUDA, *UNOPTIMISED, "-C", "cmake.define.JAX_DEEPNORM_WERROR=ON")
+    environment.pip("wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT, *options)
+    environment.install(*tmp_path.glob("*.whl"))
     environment.assert_native()  # With or without a GPU.
     script = "import _jax_deepnorm_cuda as m; print(m.architectures, *m.cuda)"
     assert check(environment.python, "-c", script).stdout == "80-real 90 fwd bwd bwd_from_output\n"
