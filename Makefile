@@ -15,7 +15,7 @@ test: $(VENV)/installed-test
 	$(RUN) pytest -n auto $(ARGS)
 
 test-slow: $(VENV)/installed-dev  ## Sanitizers, other compilers, installs, notebooks and BERT.
-	$(RUN) pytest -n auto -m slow $(ARGS)
+	$(RUN) pytest -n auto --dist loadfile -m slow $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(RUN) ruff check

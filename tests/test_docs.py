@@ -39,4 +39,5 @@ def test_notebooks_run_at_reduced_size(name):
         nbclient.execute(notebook, cwd="notebooks")
         assert plots() == stored > 0
     """
-    harness.python(script, f"notebooks/{name}.ipynb", REDUCED_SIZE=1, JAX_NUM_CPU_DEVICES=1)
+    quick = {"REDUCED_SIZE": 1, "JAX_NUM_CPU_DEVICES": 1, "JAX_DISABLE_MOST_OPTIMIZATIONS": 1}
+    harness.python(script, f"notebooks/{name}.ipynb", **quick)
