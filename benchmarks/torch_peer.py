@@ -60,6 +60,8 @@ def _serve(connection: Any, device: str) -> None:
                 connection.send(None)
             case "time", key, calls:
                 connection.send(timers[key](calls))
+            case "quit":
+                return
 
 
 class TorchPeer:
@@ -85,4 +87,7 @@ class TorchPeer:
         return {name: functools.partial(self._ask, "time", (name, phase)) for name in NAMES}
 
     def close(self) -> None:
-        self._process.kill()
+        if self._process.is_alive():
+            os.kill(self._process.pid, signal.SIGCONT)
+            self._connection.send("quit")
+        self._process.join()
