@@ -48,6 +48,14 @@ def test_widths_where_kernels_change_strategy(implementation, width):
     check(implementation, oracle.inputs((5, width)))
 
 
+@own_kernels
+@pytest.mark.parametrize(("dtype", "gx_dtype"), KERNEL_DTYPES, ids=str)
+@pytest.mark.parametrize("rows", [1, 32, 33])
+def test_very_wide_rows(implementation, rows, dtype, gx_dtype):
+    """The CPU shares up to 32 such rows by columns."""
+    check(implementation, oracle.inputs((rows, 2**14 + 19), dtype, gx_dtype))
+
+
 DTYPES = st.sampled_from([F32, BF16, F16])
 
 

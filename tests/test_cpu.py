@@ -8,13 +8,14 @@ import pytest
 
 from jax_deepnorm import backends
 from tests import harness, oracle
+from tests.oracle import BF16, F32
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's process controls")
 
 
 def digest():
     arrays = []
-    for shape, dtype in [((3001, 515), oracle.F32), ((20000, 64), oracle.BF16)]:
+    for shape, dtype in [((3001, 515), F32), ((20000, 64), BF16), ((9, 70001), F32)]:
         function = harness.both_primitives("cpu")
         arrays += harness.run("cpu", function, *oracle.inputs(shape, dtype)).values()
     return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
@@ -59,15 +60,15 @@ def test_an_unknown_instruction_set():
 def test_a_failed_allocation_is_an_error_and_the_next_call_works():
     script = """
         import resource, jax, jax.numpy as jnp
-        from jax_deepnorm import deep_norm_grad
-        x, statistic = jnp.ones((1, 2**24)), jnp.ones((1, 1))
-        run = lambda: deep_norm_grad(x, x, x, x[0], statistic, statistic, alpha=1).dbeta[0].item()
+        from jax_deepnorm import deep_norm_fwd
+        x = jnp.ones(2**24)
+        run = lambda: deep_norm_fwd(x, x, x, x, alpha=1).y[0].item()
         run()
         with open("/proc/self/statm") as statm:
             used = int(statm.read().split()[0]) * resource.getpagesize()
-        # Room for gamma and the four results, but not for the kernel's scratch space too.
+        # Room for y, but not for the kernel's scratch space too.
         unlimited = resource.getrlimit(resource.RLIMIT_AS)
-        resource.setrlimit(resource.RLIMIT_AS, (used + int(5.5 * x.nbytes), unlimited[1]))
+        resource.setrlimit(resource.RLIMIT_AS, (used + int(1.5 * x.nbytes), unlimited[1]))
         try:
             run()
         except (jax.errors.JaxRuntimeError, ValueError) as error:

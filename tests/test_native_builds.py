@@ -18,6 +18,7 @@ CPU_PROBLEMS = [
     ((2, 601, 515), (F32, F16)),  # Several slices for each group.
     ((300, 2, 1000), (BF16, BF16)),  # Several groups for each task.
     ((1, 1301, 1024), (F32, BF16)),  # Streamed, unless misaligned.
+    ((2, 5, 70001), (BF16, BF16)),  # Shared by columns.
 ]
 
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <new>
+#include <thread>
 
 #if defined(__linux__)
 #include <sys/mman.h>
@@ -21,6 +22,11 @@ constexpr int64_t kMaxTasks = 64;
 // A backward slice writes two rows of partial sums, which its own rows must outweigh.
 constexpr int64_t kMinBackwardSliceRows = 8;
 
+// A few rows this wide are shared by columns. That reads them twice, but their scratch and partial
+// sums would not have stayed in cache either.
+constexpr int64_t kMinWidthByColumns = 1 << 14;
+constexpr int64_t kSliceColumns = 2048;
+
 // Large outputs arrive as untouched memory, and faulting that in 4 KiB at a time costs more than
 // the kernel does. This is only a hint, so failure is ignored.
 void AdviseHugePages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
@@ -33,6 +39,11 @@ void AdviseHugePages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes
 }
 
 int64_t Elements(const Call& call) { return call.groups * call.rows * call.width; }
+
+int64_t WantedTasks(const Call& call) {
+  if (Elements(call) < kMinSharedElements) return 1;
+  return std::min(Elements(call) / kMinTaskElements, kMaxTasks);
+}
 
 // Where part `index` begins when `total` items are cut into `parts` nearly equal ranges.
 int64_t Cut(int64_t total, int64_t parts, int64_t index) {
@@ -48,22 +59,34 @@ Job::Job(const Forward& call, int64_t threads) : call_(call) {
 }
 
 Job::Job(const Backward& call, int64_t threads) : call_(call) {
-  Plan(call, threads, kMinBackwardSliceRows, kBackwardScratchLines);
-  Allocate(slices_per_group_ > 1 ? slices_ * 2 * LineFloats(call.width) : 0);
+  if (call.width >= kMinWidthByColumns && call.groups * call.rows <= kRowsPerBlock) {
+    PlanByColumns(call, threads);
+  } else {
+    Plan(call, threads, kMinBackwardSliceRows, kBackwardScratchLines);
+    Allocate(slices_per_group_ > 1 ? slices_ * 2 * LineFloats(call.width) : 0);
+  }
   AdviseHugePages(call.dx, Elements(call) * SizeOf(call.x_type));
   AdviseHugePages(call.dgx, Elements(call) * SizeOf(call.gx_type));
+  AdviseHugePages(call.dbeta, call.groups * call.width * sizeof(float));
+  AdviseHugePages(call.dgamma, call.groups * call.width * sizeof(float));
 }
 
 void Job::Plan(const Call& call, int64_t threads, int64_t min_slice_rows, int64_t scratch_lines) {
-  const int64_t wanted = Elements(call) < kMinSharedElements
-                             ? 1
-                             : std::min(Elements(call) / kMinTaskElements, kMaxTasks);
+  const int64_t wanted = WantedTasks(call);
   slices_per_group_ =
       std::max<int64_t>(1, std::min(wanted / call.groups, call.rows / min_slice_rows));
   slices_ = slices_per_group_ * call.groups;
   tasks_ = std::min(wanted, slices_);
   workers_ = std::clamp<int64_t>(threads, 1, tasks_);
   scratch_floats_ = scratch_lines * LineFloats(call.width);
+}
+
+void Job::PlanByColumns(const Call& call, int64_t threads) {
+  row_tasks_ = call.groups * call.rows;
+  slices_per_group_ = (call.width + kSliceColumns - 1) / kSliceColumns;
+  slices_ = slices_per_group_ * call.groups;
+  tasks_ = std::min(WantedTasks(call), slices_);
+  workers_ = std::clamp<int64_t>(threads, 1, tasks_);
 }
 
 void Job::Allocate(int64_t partial_floats) {
@@ -90,13 +113,29 @@ void Job::RunSlice(int64_t slice, float* scratch) const {
     return kernels_.forward(*call, Rows(*call, slice), scratch);
   }
   const Backward& call = *std::get_if<Backward>(&call_);
-  if (slices_per_group_ == 1) {
+  if (row_tasks_) {
+    const int64_t begin = slice % slices_per_group_ * kSliceColumns;
+    const int64_t end = std::min(begin + kSliceColumns, call.width);
+    kernels_.backward_columns(call, {slice / slices_per_group_, begin, end}, row_means_);
+  } else if (slices_per_group_ == 1) {
     const int64_t offset = slice * call.width;
     kernels_.backward(call, Rows(call, slice), scratch, call.dbeta + offset, call.dgamma + offset);
   } else {
     float* dbeta = PartialSums(slice, call.width);
     kernels_.backward(call, Rows(call, slice), scratch, dbeta, dbeta + LineFloats(call.width));
   }
+}
+
+void Job::RunTask(int64_t task, float* scratch) {
+  if (task < row_tasks_) {
+    row_means_[task] = kernels_.row_means(*std::get_if<Backward>(&call_), task);
+    return;
+  }
+  // Tasks start in order, so the awaited ones are already running, and this cannot deadlock.
+  while (finished_ < row_tasks_) std::this_thread::yield();
+  task -= row_tasks_;
+  const int64_t end = Cut(slices_, tasks_, task + 1);
+  for (int64_t slice = Cut(slices_, tasks_, task); slice < end; ++slice) RunSlice(slice, scratch);
 }
 
 // Pairwise, so that the error grows with the logarithm of the number of slices.
@@ -119,12 +158,12 @@ void Job::AddPartialSums(const Backward& call) const {
 
 bool Job::Work(int64_t worker) noexcept {
   float* scratch = memory_.get() + worker * scratch_floats_;
-  for (int64_t task = started_++; task < tasks_; task = started_++) {
-    const int64_t end = Cut(slices_, tasks_, task + 1);
-    for (int64_t slice = Cut(slices_, tasks_, task); slice < end; ++slice) RunSlice(slice, scratch);
-    if (++finished_ == tasks_) {
+  const int64_t all_tasks = row_tasks_ + tasks_;
+  for (int64_t task = started_++; task < all_tasks; task = started_++) {
+    RunTask(task, scratch);
+    if (++finished_ == all_tasks) {
       const auto* call = std::get_if<Backward>(&call_);
-      if (call && slices_per_group_ > 1) AddPartialSums(*call);
+      if (call && !row_tasks_ && slices_per_group_ > 1) AddPartialSums(*call);
       return true;
     }
   }

@@ -1,4 +1,5 @@
-// Splits one call into tasks that any number of threads can share without waiting for each other.
+// Splits one call into tasks that any number of threads can share. No thread waits for one
+// that has not started.
 #pragma once
 
 #include <atomic>
@@ -32,16 +33,21 @@ class Job {
   };
 
   void Plan(const Call& call, int64_t threads, int64_t min_slice_rows, int64_t scratch_lines);
+  void PlanByColumns(const Call& call, int64_t threads);
   void Allocate(int64_t partial_floats);
   RowRange Rows(const Call& call, int64_t slice) const;
   float* PartialSums(int64_t slice, int64_t width) const;
   void RunSlice(int64_t slice, float* scratch) const;
+  void RunTask(int64_t task, float* scratch);
   void AddPartialSums(const Backward& call) const;
 
   const Kernels& kernels_ = SelectedKernels();
   std::variant<Forward, Backward> call_;
-  // A slice is a range of one group's rows, and a task a range of slices.
-  int64_t slices_per_group_, slices_, tasks_, workers_, scratch_floats_;
+  // A slice is a range of one group's rows or columns, and a task a range of slices.
+  int64_t slices_per_group_, slices_, tasks_, workers_, scratch_floats_ = 0;
+  // Slices of columns come after one more task for each row, which finds its means.
+  int64_t row_tasks_ = 0;
+  RowMeans row_means_[kRowsPerBlock];
   std::unique_ptr<float[], Free> memory_;  // Each worker's scratch, then each slice's partial sums.
   std::atomic<int64_t> started_{0}, finished_{0};
 };

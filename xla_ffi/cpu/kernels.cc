@@ -3,7 +3,8 @@
 // The first pass over a row leaves what later passes need in scratch, so each array crosses memory
 // once. A tile of narrow rows goes through each pass together, so that one row's horizontal sums
 // and square root overlap with its neighbours'. The later passes prefetch the next tile, which
-// keeps memory busy while they compute.
+// keeps memory busy while they compute. The exception is the backward of a few very wide rows,
+// which reads them twice instead: see kMinWidthByColumns in job.cc.
 #include "cpu/kernels.h"
 
 #include <cfloat>
@@ -14,9 +15,6 @@ namespace deepnorm::cpu {
 namespace {
 
 constexpr int64_t kMaxTileRows = 16;
-
-// dbeta and dgamma move from float32 into float64 totals after this many rows.
-constexpr int64_t kRowsPerBlock = 32;
 
 // A wider row would leave the cache again before its turn came.
 constexpr int64_t kMaxPrefetchWidth = 1 << 15;
@@ -134,20 +132,33 @@ auto NormalisedFromInputs(const Backward& call) {
   };
 }
 
-template <class X>
-auto NormalisedFromOutput(const Backward& call, int64_t group, float* inverse_gamma) {
-  const float* gamma = Row<float>(call.gamma, group, call.width);
+template <class X, class Inverse>
+auto NormalisedFromOutput(const Backward& call, int64_t group, Inverse inverse_gamma) {
   const float* beta = Row<float>(call.beta, group, call.width);
-  ForEachVector(call.width, false, [=](int64_t i, auto lanes) {
-    const Floats g = Load(gamma + i, lanes);
-    Store(inverse_gamma + i, ((g < FLT_MIN) & (g > -FLT_MIN)) ? Floats{} : 1 / g);
-  });
   return [=, &call](int64_t row) {
     const X* y = Row<X>(call.y, row, call.width);
     return [=](int64_t i, auto lanes) {
-      return (Load(y + i, lanes) - Load(beta + i, lanes)) * Load(inverse_gamma + i);
+      return (Load(y + i, lanes) - Load(beta + i, lanes)) * inverse_gamma(i, lanes);
     };
   };
+}
+
+// Where gamma is zero, n is taken as zero.
+inline auto InverseGamma(const Backward& call, int64_t group) {
+  const float* gamma = Row<float>(call.gamma, group, call.width);
+  return [=](int64_t i, auto lanes) {
+    const Floats g = Load(gamma + i, lanes);
+    return ((g < FLT_MIN) & (g > -FLT_MIN)) ? Floats{} : 1 / g;
+  };
+}
+
+// Calls f(X{}, Gx{}, source).
+template <class Inverse, class F>
+void WithSource(const Backward& call, int64_t group, Inverse inverse_gamma, F f) {
+  WithElementTypes<BF16, F16>(call, [&](auto x, auto gx) {
+    call.y ? f(x, gx, NormalisedFromOutput<decltype(x)>(call, group, inverse_gamma))
+           : f(x, gx, NormalisedFromInputs<decltype(x), decltype(gx)>(call));
+  });
 }
 
 // Writes dx and dgx, and overwrites dbeta and dgamma with these rows' sums.
@@ -225,6 +236,52 @@ void BackwardRows(const Backward& call, RowRange rows, Source source, float* scr
   for (int64_t i = 0; i < width; ++i) dgamma[i] = static_cast<float>(total[width + i]);
 }
 
+template <class X, class Source>
+__attribute__((flatten)) RowMeans MeansOfRow(const Backward& call, int64_t row, Source source) {
+  const X* dy = Row<X>(call.dy, row, call.width);
+  const float* gamma = Row<float>(call.gamma, row / call.rows, call.width);
+  const auto normalised = source(row);
+  const Sums sums =
+      SumAlongRow(call.width, [=](int64_t i, auto lanes, Floats& sum_t, Floats& sum_tn) {
+        const Floats t = Load(dy + i, lanes) * Load(gamma + i, lanes);
+        sum_t += t;
+        sum_tn = MulAdd(t, ZeroPastEnd(normalised(i, lanes), lanes), sum_tn);
+      });
+  return {static_cast<float>(sums.first / call.width),
+          static_cast<float>(sums.second / call.width)};
+}
+
+// Never streamed: among the ordinary stores to dbeta and dgamma, that is several times slower.
+template <class X, class Gx, class Source>
+__attribute__((flatten)) void BackwardColumns(const Backward& call, ColumnRange columns,
+                                              Source source, const RowMeans* means) {
+  const int64_t width = call.width, count = columns.end - columns.begin;
+  const float alpha = call.alpha;
+  const float* gamma = Row<float>(call.gamma, columns.group, width);
+  float* dbeta = Row<float>(call.dbeta, columns.group, width);
+  float* dgamma = Row<float>(call.dgamma, columns.group, width);
+  std::memset(dbeta + columns.begin, 0, count * sizeof(float));
+  std::memset(dgamma + columns.begin, 0, count * sizeof(float));
+
+  for (int64_t row = columns.group * call.rows; row < (columns.group + 1) * call.rows; ++row) {
+    const X* dy_row = Row<X>(call.dy, row, width);
+    X* dx = Row<X>(call.dx, row, width);
+    Gx* dgx = Row<Gx>(call.dgx, row, width);
+    const auto normalised = source(row);
+    const float rstd = call.rstd[row], offset = means[row].t;
+    const Floats slope = Splat(-means[row].tn);
+    ForEachVector(count, false, [=](int64_t i, auto lanes) {
+      i += columns.begin;
+      const Floats n = normalised(i, lanes), dy = Load(dy_row + i, lanes);
+      const Floats dh = MulAdd(n, slope, dy * Load(gamma + i, lanes) - offset) * rstd;
+      Store(dbeta + i, Load(dbeta + i, lanes) + dy, lanes);
+      Store(dgamma + i, MulAdd(dy, n, Load(dgamma + i, lanes)), lanes);
+      Store(dx + i, dh * alpha, lanes);
+      Store(dgx + i, dh, lanes);
+    });
+  }
+}
+
 void RunForward(const Forward& call, RowRange rows, float* scratch) {
   WithElementTypes<BF16, F16>(
       call, [&](auto x, auto gx) { ForwardRows<decltype(x), decltype(gx)>(call, rows, scratch); });
@@ -233,20 +290,38 @@ void RunForward(const Forward& call, RowRange rows, float* scratch) {
 
 // Scratch lines: 1/gamma, n, t, and four for the two float64 totals.
 void RunBackward(const Backward& call, RowRange rows, float* scratch, float* dbeta, float* dgamma) {
-  WithElementTypes<BF16, F16>(call, [&](auto x, auto gx) {
-    using X = decltype(x);
-    using Gx = decltype(gx);
-    const auto run = [&](auto source) {
-      BackwardRows<X, Gx>(call, rows, source, scratch + LineFloats(call.width), dbeta, dgamma);
-    };
-    call.y ? run(NormalisedFromOutput<X>(call, rows.group, scratch))
-           : run(NormalisedFromInputs<X, Gx>(call));
+  if (call.y) {
+    const auto inverse = InverseGamma(call, rows.group);
+    ForEachVector(call.width, false,
+                  [=](int64_t i, auto lanes) { Store(scratch + i, inverse(i, lanes)); });
+  }
+  const auto stored_inverse = [=](int64_t i, auto) { return Load(scratch + i); };
+  WithSource(call, rows.group, stored_inverse, [&](auto x, auto gx, auto source) {
+    BackwardRows<decltype(x), decltype(gx)>(call, rows, source, scratch + LineFloats(call.width),
+                                            dbeta, dgamma);
   });
   Fence();
 }
 
+RowMeans RunRowMeans(const Backward& call, int64_t row) {
+  const int64_t group = row / call.rows;
+  RowMeans means;
+  WithSource(call, group, InverseGamma(call, group), [&](auto x, auto, auto source) {
+    means = MeansOfRow<decltype(x)>(call, row, source);
+  });
+  return means;
+}
+
+void RunBackwardColumns(const Backward& call, ColumnRange columns, const RowMeans* means) {
+  WithSource(call, columns.group, InverseGamma(call, columns.group),
+             [&](auto x, auto gx, auto source) {
+               BackwardColumns<decltype(x), decltype(gx)>(call, columns, source, means);
+             });
+}
+
 }  // namespace
 
-const Kernels DEEPNORM_KERNELS{DEEPNORM_ISA, RunForward, RunBackward};
+const Kernels DEEPNORM_KERNELS{DEEPNORM_ISA, RunForward, RunBackward, RunRowMeans,
+                               RunBackwardColumns};
 
 }  // namespace deepnorm::cpu

@@ -1,4 +1,4 @@
-// The CPU kernels: each runs a range of one group's rows, on the calling thread.
+// The CPU kernels: each runs a range of one group's rows or columns, on the calling thread.
 #pragma once
 
 #include <cstdint>
@@ -11,6 +11,19 @@ namespace deepnorm::cpu {
 struct RowRange {
   int64_t group, begin, end;
 };
+
+// A range of columns in all of one group's rows.
+struct ColumnRange {
+  int64_t group, begin, end;
+};
+
+// All that the backward needs to know of a row as a whole: mean(t) and mean(t*n).
+struct RowMeans {
+  float t, tn;
+};
+
+// dbeta and dgamma add up at most this many rows in float32.
+constexpr int64_t kRowsPerBlock = 32;
 
 // Narrow rows are taken in tiles of up to this many elements, which stay in the L1 cache.
 constexpr int64_t kTileElements = 1024;
@@ -28,6 +41,9 @@ struct Kernels {
   // Overwrites dbeta and dgamma, `width` floats each, with the sums over these rows alone.
   void (*backward)(const Backward& call, RowRange rows, float* scratch, float* dbeta,
                    float* dgamma);
+  // The backward in two steps, for up to kRowsPerBlock very wide rows. Neither needs scratch.
+  RowMeans (*row_means)(const Backward& call, int64_t row);
+  void (*backward_columns)(const Backward& call, ColumnRange columns, const RowMeans* of_each_row);
 };
 
 extern const Kernels kBaselineKernels;
