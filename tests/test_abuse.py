@@ -1,7 +1,7 @@
 """Raw calls to our targets, many threads, and long runs."""
 
 import concurrent.futures
-import sys
+import ctypes
 
 import jax
 import numpy as np
@@ -100,24 +100,28 @@ def test_many_python_threads(implementation):
         list(pool.map(work, range(8)))
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="needs glibc 2.33")
 def test_ten_thousand_steps_keep_their_bits_and_their_memory():
+    """Counts live bytes: the resident size drifts by whole arrays as the heap fragments."""
     script = """
-        import resource, jax, numpy as np
+        import ctypes, jax, numpy as np
         from tests import harness, oracle
 
-        def resident_bytes():
-            with open("/proc/self/statm") as statm:
-                return int(statm.read().split()[1]) * resource.getpagesize()
+        class Heap(ctypes.Structure):
+            names = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+            _fields_ = [(name, ctypes.c_size_t) for name in names.split()]
 
+        libc = ctypes.CDLL(None)
+        libc.mallinfo2.restype = Heap
         case = jax.device_put(oracle.inputs((512, 1024), oracle.BF16))  # Enough to share out.
         step = harness.compile_with("cpu", harness.with_gradients(harness.ours(None)), *case)
         bits = lambda: [np.asarray(array).view(np.uint64) for array in step(*case)]
-        first, sizes = bits(), []
-        for _ in range(10_000):
+        first, live = bits(), np.zeros(10_000, np.int64)
+        for index in range(len(live)):
             assert all(map(np.array_equal, bits(), first))
-            sizes.append(resident_bytes())
-        print(min(sizes[-1000:]) - max(sizes[1000:2000]))
+            heap = libc.mallinfo2()
+            live[index] = heap.uordblks + heap.hblkhd
+        print(live[-1000:].min() - live[1000:2000].min())
     """
-    # One leaked job would be several kilobytes, and there are 14,000 between the two.
-    assert int(harness.python(script, MALLOC_ARENA_MAX=1)) < 2 << 20
+    # The two are 8,000 steps apart, and the smallest allocation takes 32 bytes.
+    assert int(harness.python(script)) < 8000 * 16
