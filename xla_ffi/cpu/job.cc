@@ -45,6 +45,11 @@ int64_t WantedTasks(const Call& call) {
   return std::min(Elements(call) / kMinTaskElements, kMaxTasks);
 }
 
+int64_t RowSlicesPerGroup(const Call& call, int64_t min_slice_rows) {
+  return std::max<int64_t>(1,
+                           std::min(WantedTasks(call) / call.groups, call.rows / min_slice_rows));
+}
+
 // Where part `index` begins when `total` items are cut into `parts` nearly equal ranges.
 int64_t Cut(int64_t total, int64_t parts, int64_t index) {
   return total / parts * index + std::min(index, total % parts);
@@ -53,17 +58,18 @@ int64_t Cut(int64_t total, int64_t parts, int64_t index) {
 }  // namespace
 
 Job::Job(const Forward& call, int64_t threads) : call_(call) {
-  Plan(call, threads, 1, kForwardScratchLines);
-  Allocate(0);
+  Plan(call, threads, RowSlicesPerGroup(call, 1));
+  Allocate(call, kForwardScratchLines, 0);
   AdviseHugePages(call.y, Elements(call) * SizeOf(call.x_type));
 }
 
 Job::Job(const Backward& call, int64_t threads) : call_(call) {
   if (call.width >= kMinWidthByColumns && call.groups * call.rows <= kRowsPerBlock) {
-    PlanByColumns(call, threads);
+    row_tasks_ = call.groups * call.rows;
+    Plan(call, threads, (call.width + kSliceColumns - 1) / kSliceColumns);
   } else {
-    Plan(call, threads, kMinBackwardSliceRows, kBackwardScratchLines);
-    Allocate(slices_per_group_ > 1 ? slices_ * 2 * LineFloats(call.width) : 0);
+    Plan(call, threads, RowSlicesPerGroup(call, kMinBackwardSliceRows));
+    Allocate(call, kBackwardScratchLines, slices_per_group_ > 1 ? slices_ * 2 : 0);
   }
   AdviseHugePages(call.dx, Elements(call) * SizeOf(call.x_type));
   AdviseHugePages(call.dgx, Elements(call) * SizeOf(call.gx_type));
@@ -71,26 +77,17 @@ Job::Job(const Backward& call, int64_t threads) : call_(call) {
   AdviseHugePages(call.dgamma, call.groups * call.width * sizeof(float));
 }
 
-void Job::Plan(const Call& call, int64_t threads, int64_t min_slice_rows, int64_t scratch_lines) {
-  const int64_t wanted = WantedTasks(call);
-  slices_per_group_ =
-      std::max<int64_t>(1, std::min(wanted / call.groups, call.rows / min_slice_rows));
-  slices_ = slices_per_group_ * call.groups;
-  tasks_ = std::min(wanted, slices_);
-  workers_ = std::clamp<int64_t>(threads, 1, tasks_);
-  scratch_floats_ = scratch_lines * LineFloats(call.width);
-}
-
-void Job::PlanByColumns(const Call& call, int64_t threads) {
-  row_tasks_ = call.groups * call.rows;
-  slices_per_group_ = (call.width + kSliceColumns - 1) / kSliceColumns;
-  slices_ = slices_per_group_ * call.groups;
+void Job::Plan(const Call& call, int64_t threads, int64_t slices_per_group) {
+  slices_per_group_ = slices_per_group;
+  slices_ = slices_per_group * call.groups;
   tasks_ = std::min(WantedTasks(call), slices_);
   workers_ = std::clamp<int64_t>(threads, 1, tasks_);
 }
 
-void Job::Allocate(int64_t partial_floats) {
-  const int64_t bytes = (workers_ * scratch_floats_ + partial_floats) * sizeof(float);
+void Job::Allocate(const Call& call, int64_t scratch_lines, int64_t partial_lines) {
+  const int64_t line = LineFloats(call.width);
+  scratch_floats_ = scratch_lines * line;
+  const int64_t bytes = (workers_ * scratch_floats_ + partial_lines * line) * sizeof(float);
   void* memory = nullptr;
   if (posix_memalign(&memory, 64, bytes) != 0) throw std::bad_alloc();
   memory_.reset(static_cast<float*>(memory));

@@ -32,9 +32,8 @@ class Job {
     void operator()(float* memory) const { std::free(memory); }
   };
 
-  void Plan(const Call& call, int64_t threads, int64_t min_slice_rows, int64_t scratch_lines);
-  void PlanByColumns(const Call& call, int64_t threads);
-  void Allocate(int64_t partial_floats);
+  void Plan(const Call& call, int64_t threads, int64_t slices_per_group);
+  void Allocate(const Call& call, int64_t scratch_lines, int64_t partial_lines);
   RowRange Rows(const Call& call, int64_t slice) const;
   float* PartialSums(int64_t slice, int64_t width) const;
   void RunSlice(int64_t slice, float* scratch) const;
