@@ -55,8 +55,7 @@ def test_zero_in_gamma(implementation):
 @own_kernels
 @pytest.mark.usefixtures("quick_compile")
 def test_tail_lanes_leak_into_the_statistics(implementation):
-    step = 7 if implementation == "xla" else 1  # Its lanes are XLA's, and each width is compiled.
-    cases = [oracle.inputs((8, width), seed=width) for width in range(3, 71, step)]
+    cases = [oracle.inputs((8, width), seed=width) for width in range(3, 71)]
     cases = [case._replace(x=case.x + 100) for case in cases]
     function = harness.both_primitives(implementation)
     everything = harness.run(implementation, lambda cases: [function(*c) for c in cases], cases)
