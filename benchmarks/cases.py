@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tests import oracle
+from tests.support import oracle
 
 ALPHA, EPSILON = 1.75, 1e-6
 

@@ -14,7 +14,7 @@ from jax import Array
 from benchmarks import cases, timing
 from benchmarks.cases import ALPHA, EPSILON
 from jax_deepnorm import deep_norm
-from tests import oracle
+from tests.support import oracle
 
 
 def flax_norm(x: Array, gx: Array, gamma: Array, beta: Array) -> Any:

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from benchmarks import cases, jax_contenders, timing, torch_peer
 from benchmarks.timing import Timing
 from jax_deepnorm import backends
-from tests import oracle
+from tests.support import oracle
 
 # (shape's name, dtype, phase) -> contender -> timing
 Results = dict[tuple[str, str, str], dict[str, Timing]]

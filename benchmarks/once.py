@@ -3,7 +3,7 @@
 import jax
 
 from benchmarks import jax_contenders
-from tests import harness, oracle
+from tests.support import harness, oracle
 
 if __name__ == "__main__":
     device = "cuda" if jax.default_backend() == "gpu" else "cpu"

@@ -8,7 +8,7 @@ import time
 from typing import Any
 
 from benchmarks import cases, timing
-from tests import oracle
+from tests.support import oracle
 
 NAMES = ("torch", "torch.compile")
 

@@ -1,33 +1,34 @@
 """`python -m jax_deepnorm`: prints versions and backends, and checks each one that can run."""
 
-import functools
 import importlib.metadata
 import os
 import platform
 import sys
-from typing import Any
+from typing import cast
 
-import jax
+from jax_deepnorm import backends, deep_norm_fwd, deep_norm_grad
+from jax_deepnorm._backends import Implementation, known_answer
+from jax_deepnorm._backends.choice import TABLE, VARIABLE
+from jax_deepnorm._backends.known_answer import ALPHA, EPSILON
+from jax_deepnorm._backends.status import find_device
+from jax_deepnorm._rules.signatures import Arrays
 
-from jax_deepnorm import _backends, _known_answer, backends, deep_norm_fwd, deep_norm_grad
 
-# Whoever sets one of these expects its backend to run.
-_SETTINGS = {"cpu": "JAX_DEEPNORM_CPU_ISA", "ascend": "JAX_DEEPNORM_ASCEND_DEVICE"}
+def _check(name: Implementation | None) -> None:
+    def forward(arrays: Arrays) -> Arrays:
+        return deep_norm_fwd(**arrays, alpha=ALPHA, epsilon=EPSILON, implementation=name)._asdict()
 
+    def backward(arrays: Arrays) -> Arrays:
+        return deep_norm_grad(**arrays, alpha=ALPHA, implementation=name)._asdict()
 
-def _check(name: str | None) -> None:
-    backend = _backends.TABLE.get(name or "")
-    device = _backends.find_device(backend)[0] if backend else jax.local_devices()[0]
-    options: dict[str, Any] = {"alpha": _known_answer.ALPHA, "implementation": name}
-    forward = functools.partial(deep_norm_fwd, epsilon=_known_answer.EPSILON, **options)
-    _known_answer.check(forward, functools.partial(deep_norm_grad, **options), device)
+    known_answer.check(forward, backward, find_device(TABLE[name or "xla"])[0])
 
 
 def _verdict(name: str, available: bool, details: str) -> tuple[str, str]:
     if not available:
-        return "FAILED" if os.environ.get(_SETTINGS.get(name, "")) else "unavailable", details
+        return "FAILED" if os.environ.get(TABLE[name].setting or "") else "unavailable", details
     try:
-        _check(None if name == "default" else name)
+        _check(None if name == "default" else cast(Implementation, name))
     except Exception as error:  # Report it, and go on to the other backends.
         return "FAILED", f"{error} ({details})"
     return "ok", details
@@ -44,8 +45,8 @@ def _main() -> int:
     print(*(f"{name} {_version(name)}," for name in ("jax_deepnorm", "jax", "jaxlib")), end=" ")
     print(f"Python {platform.python_version()}, {platform.system()} {platform.machine()}")
     rows: list[tuple[str, bool, str]] = list(backends())
-    if chosen := os.environ.get(_backends.VARIABLE):
-        rows.append(("default", True, f"{_backends.VARIABLE}={chosen}"))
+    if chosen := os.environ.get(VARIABLE):
+        rows.append(("default", True, f"{VARIABLE}={chosen}"))
     failed = False
     for name, available, details in rows:
         verdict, details = _verdict(name, available, details)

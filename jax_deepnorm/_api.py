@@ -1,19 +1,18 @@
 """The public functions: check the arguments, fill in defaults, and bind a primitive."""
 
+import dataclasses
 import functools
-from typing import Any, Literal, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_deepnorm import _backends, _checks, _meshes, _vjp
-from jax_deepnorm._formulas import compute_dtype
-from jax_deepnorm._operations import BACKWARD, FORWARD
-
-Implementation = Literal["xla", "cpu", "cuda", "ascend"]
-Save = Literal["inputs", "output"]
+from jax_deepnorm import _backends, _checks
+from jax_deepnorm._backends import Implementation
+from jax_deepnorm._rules import meshes, primitives, vjp
+from jax_deepnorm._rules.signatures import BACKWARD, FORWARD, Arrays, Options, Save, compute_dtype
 
 
 class Forward(NamedTuple):
@@ -66,10 +65,12 @@ def deep_norm(
         y, with x's shape and dtype. The arithmetic is float32, or float64 if any array is.
     """
     _checks.save(save, forward_mode)
-    arrays, traced_alpha, options = _check_forward(
-        x, gx, gamma, beta, alpha, epsilon, implementation
+    arrays, options = _check_options(
+        _check_forward(x, gx, gamma, beta), alpha, implementation, epsilon
     )
-    y: Array = _deep_norm(arrays, traced_alpha, options._replace(save=save), bool(forward_mode))
+    y: Array = _deep_norm(
+        arrays, dataclasses.replace(options, save=save, forward_mode=bool(forward_mode))
+    )
     return y
 
 
@@ -87,8 +88,8 @@ def deep_norm_fwd(
 
     mean and rstd are float32, with 1 in place of each normalised axis.
     """
-    checked = _check_forward(x, gx, gamma, beta, alpha, epsilon, implementation)
-    return Forward(*_deep_norm_fwd(*checked))
+    arrays = _check_forward(x, gx, gamma, beta)
+    return Forward(**_deep_norm_fwd(*_check_options(arrays, alpha, implementation, epsilon)))
 
 
 def deep_norm_grad(
@@ -111,74 +112,70 @@ def deep_norm_grad(
     Means run along a row and sums over rows. dbeta and dgamma are float32. If gamma is `None`,
     mean's shape says which axes were normalised.
     """
-    dy, x, gx = _checks.array("dy", dy), _checks.array("x", x), _checks.array("gx", gx)
-    mean, rstd = _checks.array("mean", mean), _checks.array("rstd", rstd)
-    gamma = _checks.optional_array("gamma", gamma)
-    _checks.same_shape(x, dy=dy, gx=gx)
-    _checks.statistics_shape(x, _checks.normalised_shape(x, gamma, mean), mean=mean, rstd=rstd)
-    arrays = _checks.weak_types_yield(dy, x, gx, gamma, mean, rstd)
-    return Gradients(*_deep_norm_grad(arrays, *_check_options(arrays, alpha, implementation)))
+    arrays = _checks.arrays(dy=dy, x=x, gx=gx, mean=mean, rstd=rstd) | _checks.given(gamma=gamma)
+    _checks.same_shape(arrays, "dy", "gx")
+    _checks.statistics_shape(arrays)
+    return Gradients(**_deep_norm_grad(*_check_options(arrays, alpha, implementation)))
 
 
 def _check_forward(
-    x: Any, gx: Any, gamma: Any, beta: Any, alpha: Any, epsilon: Any, implementation: Any
-) -> tuple[Any, Array | None, _vjp.Options]:
-    x, gx = _checks.array("x", x), _checks.array("gx", gx)
-    gamma, beta = _checks.optional_array("gamma", gamma), _checks.optional_array("beta", beta)
-    _checks.same_shape(x, gx=gx)
-    _checks.feature_shape(x, gamma=gamma, beta=beta)
-    arrays = _checks.weak_types_yield(x, gx, gamma, beta)
-    return arrays, *_check_options(arrays, alpha, implementation, epsilon)
+    x: ArrayLike, gx: ArrayLike, gamma: ArrayLike | None, beta: ArrayLike | None
+) -> Arrays:
+    arrays = _checks.arrays(x=x, gx=gx) | _checks.given(gamma=gamma, beta=beta)
+    _checks.same_shape(arrays, "gx")
+    _checks.feature_shape(arrays)
+    return arrays
 
 
 def _check_options(
-    arrays: Any, alpha: Any, implementation: Any, epsilon: Any = 0.0
-) -> tuple[Array | None, _vjp.Options]:
-    """A JAX alpha cannot be static, so it is returned apart and later multiplied into x."""
-    dtype = compute_dtype(*(array for array in arrays if array is not None))
-    alpha = _checks.alpha(alpha, dtype)
-    traced_alpha, alpha = (None, alpha) if isinstance(alpha, float) else (alpha, 1.0)
+    arrays: Arrays, alpha: ArrayLike, implementation: str | None, epsilon: float = 0.0
+) -> tuple[Arrays, Options]:
+    """A JAX alpha cannot be static, so it joins the arrays and is later multiplied into x."""
+    arrays = _checks.weak_types_yield(arrays)
+    dtype = compute_dtype(arrays.values())
+    if not isinstance(checked := _checks.alpha(alpha, dtype), float):
+        arrays, checked = {**arrays, "alpha": checked}, 1.0
     implementation = _backends.resolve(implementation, dtype)
-    return traced_alpha, _vjp.Options(alpha, implementation, _checks.epsilon(epsilon, dtype))
+    return arrays, Options(checked, implementation, _checks.epsilon(epsilon, dtype))
 
 
-def _forward_operands(arrays: Any, traced_alpha: Array | None) -> list[Array]:
-    x, gx, gamma, beta = arrays
-    features = _checks.feature_shape(x, gamma=gamma, beta=beta)
-    gamma = jnp.ones(features, x.dtype) if gamma is None else gamma
-    beta = jnp.zeros(features, x.dtype) if beta is None else beta
-    if traced_alpha is not None:
-        x = _scaled(x, traced_alpha, compute_dtype(x, gx, gamma, beta))
-    return _meshes.align(FORWARD, (x, gx, gamma, beta))
+def _scaled(array: Array, arrays: Arrays) -> Array:
+    if "alpha" not in arrays:
+        return array
+    dtype = compute_dtype(other for name, other in arrays.items() if name != "alpha")
+    return arrays["alpha"].astype(dtype) * array.astype(dtype)
 
 
-def _scaled(array: Array, alpha: Array, dtype: Any) -> Array:
-    return alpha.astype(dtype) * array.astype(dtype)
+def _operands(arrays: Arrays) -> Arrays:
+    others = {name: array for name, array in arrays.items() if name != "alpha"}
+    return others | {"x": _scaled(arrays["x"], arrays)}
+
+
+def _forward_operands(arrays: Arrays) -> Arrays:
+    features, dtype = _checks.feature_shape(arrays), arrays["x"].dtype
+    defaults = {"gamma": jnp.ones, "beta": jnp.zeros}
+    missing = {name: fill(features, dtype) for name, fill in defaults.items() if name not in arrays}
+    return meshes.align(FORWARD, {**_operands(arrays), **missing})
 
 
 # These are jitted so that an eager call is one dispatch; inside a trace they leave no mark.
-@functools.partial(jax.jit, static_argnums=(2, 3), inline=True)
-def _deep_norm(
-    arrays: Any, traced_alpha: Array | None, options: _vjp.Options, forward_mode: bool
-) -> Any:
-    operands = _forward_operands(arrays, traced_alpha)
-    y = _vjp.output(options, *operands) if forward_mode else _vjp.fused(options, *operands)
-    return _meshes.like(y, arrays[0])
+@functools.partial(jax.jit, static_argnums=1, inline=True)
+def _deep_norm(arrays: Arrays, options: Options) -> Array:
+    return meshes.like(vjp.output(_forward_operands(arrays), options), arrays["x"])
 
 
-@functools.partial(jax.jit, static_argnums=2, inline=True)
-def _deep_norm_fwd(arrays: Any, traced_alpha: Array | None, options: _vjp.Options) -> Any:
-    y, mean, rstd = _vjp.forward(options, *_forward_operands(arrays, traced_alpha))
-    return _meshes.like(y, arrays[0]), mean, rstd
+@functools.partial(jax.jit, static_argnums=1, inline=True)
+def _deep_norm_fwd(arrays: Arrays, options: Options) -> Arrays:
+    results = primitives.bind(FORWARD, _forward_operands(arrays), options)
+    return results | {"y": meshes.like(results["y"], arrays["x"])}
 
 
-@functools.partial(jax.jit, static_argnums=2, inline=True)
-def _deep_norm_grad(arrays: Any, traced_alpha: Array | None, options: _vjp.Options) -> Any:
-    dy, x, gx, gamma, mean, rstd = arrays
-    gamma = jnp.ones(_checks.normalised_shape(x, None, mean), x.dtype) if gamma is None else gamma
-    dtype = compute_dtype(dy, x, gx, gamma, mean, rstd)
-    stream = x if traced_alpha is None else _scaled(x, traced_alpha, dtype)
-    operands = _meshes.align(BACKWARD, (dy, stream, gx, gamma, mean, rstd))
-    dx, dgx, dbeta, dgamma = _vjp.backward(options, *operands)
-    dx = dx if traced_alpha is None else _scaled(dx, traced_alpha, dtype)
-    return _meshes.like(dx, x), _meshes.like(dgx, gx), dbeta, dgamma
+@functools.partial(jax.jit, static_argnums=1, inline=True)
+def _deep_norm_grad(arrays: Arrays, options: Options) -> Arrays:
+    if "gamma" not in arrays:
+        arrays = {**arrays, "gamma": jnp.ones(_checks.normalised_shape(arrays), arrays["x"].dtype)}
+    results = primitives.bind(BACKWARD, meshes.align(BACKWARD, _operands(arrays)), options)
+    return results | {
+        "dx": meshes.like(_scaled(results["dx"], arrays), arrays["x"]),
+        "dgx": meshes.like(results["dgx"], arrays["gx"]),
+    }

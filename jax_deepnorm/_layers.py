@@ -1,18 +1,28 @@
 """What the linen and nnx layers share. Imports no Flax."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.nn.initializers import Initializer
+from jax.typing import ArrayLike, DTypeLike
 
 from jax_deepnorm import _checks
-from jax_deepnorm._api import deep_norm
+from jax_deepnorm._api import Implementation, Save, deep_norm
 
 
-def check_initial_scale(scale_init: Callable[..., Any], features: int, dtype: Any) -> None:
+class Fields(Protocol):
+    alpha: ArrayLike
+    epsilon: float
+    dtype: DTypeLike | None
+    implementation: Implementation | None
+    save: Save
+    forward_mode: bool
+
+
+def check_initial_scale(scale_init: Initializer, features: int, dtype: DTypeLike) -> None:
     """For save="output". The real scale may be traced, so this draws one of its own."""
     with jax.ensure_compile_time_eval():
         scale = scale_init(jax.random.key(0), (features,), dtype)
@@ -25,7 +35,9 @@ def check_initial_scale(scale_init: Callable[..., Any], features: int, dtype: An
         )
 
 
-def apply(layer: Any, x: Any, gx: Any, scale: Any, bias: Any) -> Array:
+def apply(
+    layer: Fields, x: ArrayLike, gx: ArrayLike, scale: Array | None, bias: Array | None
+) -> Array:
     """`deep_norm` with the layer's fields. Only the result is ever narrowed."""
     x = _checks.array("x", x)
     dtype = x.dtype if layer.dtype is None else jax.dtypes.canonicalize_dtype(layer.dtype)

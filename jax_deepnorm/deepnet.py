@@ -8,7 +8,7 @@ import dataclasses
 import numbers
 import re
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, SupportsFloat, TypeVar, cast
+from typing import NamedTuple, ParamSpec, SupportsFloat, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ from jax_deepnorm import _checks
 
 __all__ = ["Constants", "decoder_only", "encoder_decoder", "encoder_only", "rescale", "scaled"]
 
+_Arguments = ParamSpec("_Arguments")
 _Tree = TypeVar("_Tree")
 
 
@@ -56,22 +57,22 @@ def _gain(gain: float) -> float:
     """As a Python float, which leaves each parameter's dtype as it is."""
     if not isinstance(gain, SupportsFloat):
         raise TypeError(f"gain must be a number, such as Constants.init_gain, got {gain!r}.")
-    return _checks.finite("gain", gain, np.dtype(float))
+    return _checks.finite("gain", gain, np.dtype(np.float64))
 
 
-def _times(tree: Any, gain: float) -> Any:
+def _times(tree: _Tree, gain: float) -> _Tree:
     if "raw_value" in getattr(type(tree), "__dataclass_fields__", ()):  # From nnx.with_metadata.
-        return dataclasses.replace(tree, raw_value=_times(tree.raw_value, gain))
-    return jax.tree.map(lambda leaf: leaf * gain, tree)
+        return dataclasses.replace(tree, raw_value=_times(tree.raw_value, gain))  # type: ignore[attr-defined, type-var]
+    return cast(_Tree, jax.tree.map(lambda leaf: leaf * gain, tree))
 
 
-def scaled(initializer: Callable[..., Any], gain: float) -> Callable[..., Any]:
+def scaled(initializer: Callable[_Arguments, _Tree], gain: float) -> Callable[_Arguments, _Tree]:
     """An initializer that gives `gain` times what `initializer` does, partition metadata kept."""
     gain = _gain(gain)
     return lambda *args, **kwargs: _times(initializer(*args, **kwargs), gain)
 
 
-def _is_box(node: Any) -> bool:
+def _is_box(node: object) -> bool:
     """A linen `Partitioned` or an `nnx.Variable`, whose field "value" is no part of the path."""
     return hasattr(type(node), "unbox") or hasattr(type(node), "get_metadata")
 

@@ -1,7 +1,5 @@
 """DeepNorm as a `flax.linen` module."""
 
-from typing import Any
-
 import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
@@ -33,9 +31,8 @@ class DeepNorm(nn.Module):
 
     @nn.compact
     def __call__(self, x: ArrayLike, gx: ArrayLike) -> Array:
-        features = _checks.feature_shape(_checks.array("x", x))
-        scale: Any = None
-        bias: Any = None
+        features = _checks.feature_shape(_checks.arrays(x=x))
+        scale = bias = None
         if self.use_scale:
             if self.save == "output" and self.is_initializing():
                 _layers.check_initial_scale(self.scale_init, features[0], self.param_dtype)

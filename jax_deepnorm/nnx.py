@@ -1,6 +1,6 @@
 """DeepNorm as a `flax.nnx` module."""
 
-from typing import Any
+from typing import cast
 
 import jax.numpy as jnp
 from flax import nnx
@@ -24,7 +24,7 @@ class DeepNorm(nnx.Module):
         self,
         num_features: int,
         *,
-        alpha: ArrayLike | nnx.Variable[Any],
+        alpha: ArrayLike | nnx.Variable[Array],
         epsilon: float = 1e-6,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
@@ -47,7 +47,7 @@ class DeepNorm(nnx.Module):
         self.scale = nnx.data(parameter(scale_init) if use_scale else None)
         self.bias = nnx.data(parameter(bias_init) if use_bias else None)
         self.num_features = num_features
-        self.alpha = alpha
+        self.alpha = cast(ArrayLike, alpha)  # A Variable converts itself.
         self.epsilon = epsilon
         self.dtype = dtype
         self.param_dtype = param_dtype

@@ -1,5 +1,6 @@
 """One suite for every backend. Without --hardware, CUDA and Ascend run against stand-ins."""
 
+import faulthandler
 import os
 import sys
 
@@ -7,7 +8,9 @@ import hypothesis
 import jax
 import pytest
 
-from tests import stand_ins
+from tests.support import stand_ins
+
+pytest_plugins = ["tests.support.matrix", "tests.support.skips"]
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -19,49 +22,12 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
-# "resident" is Ascend's plugin route, with tests/native/platforms.cc in the plugin's place.
-# "gpu_jnp" is what "xla" lowers to on a GPU. There `deep_norm` and its gradient have formulas of
-# their own, so "gpu_grad" puts them in the place of the two primitives in the tests of accuracy.
-IMPLEMENTATIONS = {
-    None: ["xla", "gpu_jnp", "gpu_grad", "cpu"]
-    + ["cuda", "ascend", "resident"] * (sys.platform == "linux"),
-    "cuda": ["xla", "gpu_grad", "cuda"],
-    "ascend": ["ascend", "resident"],
-}
-
-
-def pytest_addoption(parser):
-    parser.addoption(
-        "--hardware", choices=["cuda", "ascend"], help="run the common suite on a real device"
-    )
-    parser.addoption("--implementation", help="limit the common suite to these, such as xla,cpu")
-
 
 def pytest_configure(config):
     os.environ["JAX_PLATFORMS"] = "cuda,cpu" if config.option.hardware == "cuda" else "cpu"
     jax.config.update("jax_platforms", os.environ["JAX_PLATFORMS"])
     jax.config.update("jax_num_cpu_devices", 4)
     jax.config.update("jax_default_matmul_precision", "highest")
-
-
-def pytest_generate_tests(metafunc):
-    if "implementation" in metafunc.fixturenames:
-        names = IMPLEMENTATIONS[metafunc.config.option.hardware]
-        if metafunc.definition.get_closest_marker("own_kernels"):
-            names = [name for name in names if name not in ("ascend", "resident")]
-        if not metafunc.definition.get_closest_marker("accuracy"):
-            names = [name for name in names if name != "gpu_grad"]
-        metafunc.parametrize("implementation", names, indirect=True)
-
-
-def pytest_collection_modifyitems(config, items):
-    def wanted(item):
-        if "implementation" not in item.fixturenames:
-            return not config.option.hardware
-        only = config.option.implementation
-        return not only or item.callspec.params["implementation"] in only.split(",")
-
-    items[:] = filter(wanted, items)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -81,9 +47,27 @@ def quick_compile():
 
 
 @pytest.fixture
+def watchdog():
+    """Ends the process after two minutes: no exception can free a thread that is stuck in XLA."""
+    faulthandler.dump_traceback_later(120, exit=True, file=sys.__stderr__)
+    yield
+    faulthandler.cancel_dump_traceback_later()
+
+
+@pytest.fixture
+def four_devices():
+    if jax.device_count() < 4:
+        pytest.skip("needs four devices")
+
+
+@pytest.fixture
 def nnx():
     """Flax's nnx uses JAX's internals, so its newest release may not import on the newest JAX."""
-    return pytest.importorskip("flax.nnx", exc_type=ImportError)
+    if jax.__version_info__ >= (0, 12):
+        pytest.importorskip("flax.nnx", exc_type=ImportError, reason="nnx lags behind this JAX")
+    from flax import nnx
+
+    return nnx
 
 
 @pytest.fixture

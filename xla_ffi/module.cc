@@ -1,8 +1,8 @@
 #include "ascend/device.h"
 #include "ascend/limits.h"
-#include "capsules.h"
-#include "cpu/kernels.h"
-#include "handlers.h"
+#include "common/capsules.h"
+#include "common/handlers.h"
+#include "cpu/dispatch.h"
 
 PYBIND11_MODULE(_jax_deepnorm_native, module) {
   using namespace deepnorm;

@@ -1,5 +1,5 @@
 // Our own declarations of the part of CANN's C ABI that we call, so that building needs no CANN.
-// tests/ascend/test_abi.py compares the runtime's with the vendor's headers.
+// tests/backends/ascend/test_abi.py compares the runtime's with the vendor's headers.
 #pragma once
 
 #include <cstddef>

@@ -1,4 +1,4 @@
-#include "handlers.h"
+#include "common/handlers.h"
 
 #include "ascend/device.h"
 #include "ascend/launch.h"

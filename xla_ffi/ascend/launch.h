@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "ascend/acl.h"
-#include "calls.h"
+#include "common/calls.h"
 
 namespace deepnorm::ascend {
 

@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "calls.h"
+#include "common/calls.h"
 
 namespace deepnorm::ascend {
 

@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "ascend/device.h"
-#include "cpu/job.h"
+#include "cpu/launch.h"
 
 namespace deepnorm::ascend {
 namespace {

@@ -1,6 +1,6 @@
-#include "handlers.h"
+#include "common/handlers.h"
 
-#include "cpu/job.h"
+#include "cpu/launch.h"
 
 namespace deepnorm {
 namespace {

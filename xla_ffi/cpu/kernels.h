@@ -1,55 +1,13 @@
-// The CPU kernels: each runs a range of one group's rows or columns, on the calling thread.
+// The entry points of one instruction set. The build defines DEEPNORM_ISA as its name.
 #pragma once
 
-#include <cstdint>
+#include "cpu/dispatch.h"
 
-#include "calls.h"
+namespace deepnorm::cpu::DEEPNORM_ISA {
 
-namespace deepnorm::cpu {
+ForwardKernel RunForward;
+BackwardKernel RunBackward;
+RowMeansKernel RunRowMeans;
+ColumnsKernel RunBackwardColumns;
 
-// Rows are numbered through all groups.
-struct RowRange {
-  int64_t group, begin, end;
-};
-
-// A range of columns in all of one group's rows.
-struct ColumnRange {
-  int64_t group, begin, end;
-};
-
-// All that the backward needs to know of a row as a whole: mean(t) and mean(t*n).
-struct RowMeans {
-  float t, tn;
-};
-
-// dbeta and dgamma add up at most this many rows in float32.
-constexpr int64_t kRowsPerBlock = 32;
-
-// Narrow rows are taken in tiles of up to this many elements, which stay in the L1 cache.
-constexpr int64_t kTileElements = 1024;
-
-// Scratch space is a few lines, each of which holds a tile or a row, and starts on a cache line.
-constexpr int64_t kForwardScratchLines = 1;
-constexpr int64_t kBackwardScratchLines = 7;
-static constexpr int64_t LineFloats(int64_t width) {
-  return (width < kTileElements ? kTileElements : width + 15) / 16 * 16;
-}
-
-struct Kernels {
-  const char* instruction_set;
-  void (*forward)(const Forward& call, RowRange rows, float* scratch);
-  // Overwrites dbeta and dgamma, `width` floats each, with the sums over these rows alone.
-  void (*backward)(const Backward& call, RowRange rows, float* scratch, float* dbeta,
-                   float* dgamma);
-  // The backward in two steps, for up to kRowsPerBlock very wide rows. Neither needs scratch.
-  RowMeans (*row_means)(const Backward& call, int64_t row);
-  void (*backward_columns)(const Backward& call, ColumnRange columns, const RowMeans* of_each_row);
-};
-
-extern const Kernels kBaselineKernels;
-extern const Kernels kAvx2Kernels, kAvx512Kernels;  // x86-64 only.
-
-// The best set for this processor, or the one that JAX_DEEPNORM_CPU_ISA names.
-const Kernels& SelectedKernels();
-
-}  // namespace deepnorm::cpu
+}  // namespace deepnorm::cpu::DEEPNORM_ISA

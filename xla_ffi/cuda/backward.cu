@@ -1,9 +1,8 @@
 // dbeta and dgamma are summed without atomics: each block adds up one slab of a group's rows, and
 // AddSlabs then adds the slabs in a fixed order.
-#include <cmath>
-#include <type_traits>
-
+#include "cuda/backward_wide.cuh"
 #include "cuda/dispatch.cuh"
+#include "cuda/gradients.cuh"
 #include "cuda/launch.h"
 
 namespace deepnorm::cuda {
@@ -11,72 +10,6 @@ namespace {
 
 // No float32 sum in a register takes more rows than this.
 constexpr int kRowsPerFlush = 64;
-
-template <class X>
-constexpr DType kDType = std::is_same_v<X, float>    ? DType::kF32
-                         : std::is_same_v<X, __half> ? DType::kF16
-                                                     : DType::kBF16;
-
-// One row's arithmetic, for either source of n.
-template <class X, class Gx, int kN, bool kFromOutput>
-class Row {
- public:
-  static constexpr int N = kN;
-
-  __device__ Row(const Backward& call, int64_t group, int64_t index)
-      : call_(call),
-        offset_((group * call.rows + index) * call.width),
-        parameters_(group * call.width),
-        mean_(kFromOutput ? 0 : __ldg(call.mean + group * call.rows + index)),
-        rstd_(__ldg(call.rstd + group * call.rows + index)) {}
-
-  struct Terms {
-    Pack<N> dy, n, t;
-  };
-
-  __device__ Terms LoadTerms(int64_t column) const {
-    const Pack<N> gamma = Load<float, N>(call_.gamma, parameters_ + column);
-    Terms terms;
-    terms.dy = Load<X, N>(call_.dy, offset_ + column);
-    for (int i = 0; i < N; ++i) terms.t[i] = __fmul_rn(terms.dy[i], gamma[i]);
-    if constexpr (kFromOutput) {
-      const Pack<N> y = Load<X, N>(call_.y, offset_ + column);
-      const Pack<N> beta = Load<float, N>(call_.beta, parameters_ + column);
-      constexpr Erased kLimit = kErased[static_cast<int>(kDType<X>)];
-      for (int i = 0; i < N; ++i) {
-        const bool lost =
-            fabsf(gamma[i]) < fmaxf(kLimit.relative * fabsf(beta[i]), kLimit.absolute);
-        terms.n[i] = lost ? 0 : __fdividef(y[i] - beta[i], gamma[i]);
-      }
-    } else {
-      const Pack<N> h = LoadResidualSum<X, Gx, N>(call_, offset_ + column);
-      for (int i = 0; i < N; ++i) terms.n[i] = (h[i] - mean_) * rstd_;
-    }
-    return terms;
-  }
-
-  __device__ void StoreGradients(int64_t column, const Pack<N>& n, const Pack<N>& t, float mean_t,
-                                 float mean_tn) const {
-    Pack<N> dgx, dx;
-    for (int i = 0; i < N; ++i) {
-      dgx[i] = fmaf(-n[i], mean_tn, t[i] - mean_t) * rstd_;
-      dx[i] = call_.alpha * dgx[i];
-    }
-    Store<X>(call_.dx, offset_ + column, dx);
-    Store<Gx>(call_.dgx, offset_ + column, dgx);
-  }
-
- private:
-  const Backward& call_;
-  int64_t offset_, parameters_;
-  float mean_, rstd_;
-};
-
-// Where a slab's sums go: dbeta's for `which` 0, and dgamma's for 1.
-__device__ float* SlabSums(const Backward& call, Workspace sums, int64_t slab, int which) {
-  if (sums.slabs == 1) return (which == 0 ? call.dbeta : call.dgamma) + slab * call.width;
-  return sums.data + (2 * slab + which) * call.width;
-}
 
 // Adds up the block's teams, in order, into `to`, and clears their registers.
 template <int N>
@@ -145,48 +78,6 @@ __global__ void __launch_bounds__(kMaxBlock, 1)
         Flush(team, dbeta, width, done <= kRowsPerFlush, SlabSums(call, sums, slab, 0));
         Flush(team, dgamma, width, done <= kRowsPerFlush, SlabSums(call, sums, slab, 1));
       }
-    }
-  }
-}
-
-// Any width, first half: a block takes a row, and reads it twice, for dx and dgx.
-template <class R>
-__global__ void __launch_bounds__(kMaxBlock, 1) BackwardWideRows(Backward call) {
-  constexpr int N = R::N;
-  for (int64_t index = blockIdx.x; index < call.groups * call.rows; index += gridDim.x) {
-    const R row(call, index / call.rows, index % call.rows);
-    float totals[2];
-    SumWideRow<N>(call.width, totals, [&](int64_t column, float (&sums)[2]) {
-      const typename R::Terms terms = row.LoadTerms(column);
-      for (int i = 0; i < N; ++i) {
-        sums[0] += terms.t[i];
-        sums[1] = fmaf(terms.t[i], terms.n[i], sums[1]);
-      }
-    });
-    const float mean_t = totals[0] / call.width, mean_tn = totals[1] / call.width;
-    for (int64_t column = threadIdx.x * N; column < call.width; column += kMaxBlock * N) {
-      const typename R::Terms terms = row.LoadTerms(column);
-      row.StoreGradients(column, terms.n, terms.t, mean_t, mean_tn);
-    }
-  }
-}
-
-// Any width, second half: a thread takes one pack of columns down a slab, for dbeta and dgamma.
-template <class R>
-__global__ void __launch_bounds__(kMinBlock, 2) BackwardWideColumns(Backward call, Workspace sums) {
-  constexpr int N = R::N;
-  const int64_t tiles = CeilDiv(call.width, kMinBlock * N);
-  for (int64_t item = blockIdx.x; item < call.groups * sums.slabs * tiles; item += gridDim.x) {
-    const int64_t slab = item / tiles, column = (item % tiles * kMinBlock + threadIdx.x) * N;
-    if (column >= call.width) continue;
-    double dbeta[N] = {}, dgamma[N] = {};
-    for (int64_t index = slab % sums.slabs; index < call.rows; index += sums.slabs) {
-      const typename R::Terms terms = R(call, slab / sums.slabs, index).LoadTerms(column);
-      for (int i = 0; i < N; ++i) dbeta[i] += terms.dy[i], dgamma[i] += terms.dy[i] * terms.n[i];
-    }
-    for (int i = 0; i < N; ++i) {
-      SlabSums(call, sums, slab, 0)[column + i] = static_cast<float>(dbeta[i]);
-      SlabSums(call, sums, slab, 1)[column + i] = static_cast<float>(dgamma[i]);
     }
   }
 }

@@ -6,7 +6,7 @@
 #include <string>
 #include <type_traits>
 
-#include "calls.h"
+#include "common/calls.h"
 #include "cuda/rows.cuh"
 
 namespace deepnorm::cuda {

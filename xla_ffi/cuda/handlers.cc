@@ -1,4 +1,4 @@
-#include "handlers.h"
+#include "common/handlers.h"
 
 #include "cuda/launch.h"
 

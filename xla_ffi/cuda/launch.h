@@ -3,7 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "calls.h"
+#include "common/calls.h"
 
 namespace deepnorm::cuda {
 

@@ -1,5 +1,5 @@
-#include "capsules.h"
-#include "handlers.h"
+#include "common/capsules.h"
+#include "common/handlers.h"
 
 PYBIND11_MODULE(_jax_deepnorm_cuda, module) {
   module.attr("ffi_version") = deepnorm::FfiVersion();

@@ -1,0 +1,66 @@
+"""Lowers each primitive by the plan of the backend that is chosen for it."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import cast
+
+from jax import Array
+from jax.core import ShapedArray
+from jax.extend.mlir import ir
+from jax.interpreters import mlir
+
+from jax_deepnorm._backends import choice, xla
+from jax_deepnorm._backends.base import Call
+from jax_deepnorm._ffi import modules
+from jax_deepnorm._rules.primitives import PRIMITIVES
+from jax_deepnorm._rules.signatures import Options, Signature, by_name
+
+
+def register() -> None:
+    # JAX gives each platform named here its own branch of a multi-platform export. It refuses a
+    # plugin's name, so plugins come through the default rule.
+    for signature, primitive in PRIMITIVES.items():
+        for platform in (None, "cpu", *xla.GPU_PLATFORMS):
+            mlir.register_lowering(primitive, functools.partial(_lower, signature), platform)
+    modules.register_where_safe(row.handlers for row in choice.TABLE.values() if row.handlers)
+
+
+def _lower(
+    signature: Signature,
+    ctx: mlir.LoweringRuleContext,
+    *operands: ir.Value[ir.Type],
+    options: Options,
+) -> Sequence[ir.Value[ir.Type]]:
+    used, module = signature.used_by(options), ctx.module_context
+    calls = [
+        Call(
+            used,
+            options,
+            by_name(used.operands, cast(Sequence[ShapedArray], ctx.avals_in)),
+            platform,
+            _partitioned_devices(module),
+            module.lowering_parameters.for_export,
+        )
+        for platform in ctx.platforms or module.platforms
+    ]
+    plan, *others = map(choice.plan, calls)
+    if any(other != plan for other in others):
+        plan = xla.portable(calls[0])
+
+    def function(*arrays: Array) -> list[Array]:
+        results = plan(by_name(used.operands, arrays))
+        return [results[slot.name] for slot in used.results]
+
+    lowered: Sequence[ir.Value[ir.Type]] = mlir.lower_fun(function)(ctx, *operands)
+    return lowered
+
+
+def _partitioned_devices(module: mlir.ModuleContext) -> int:
+    context = module.axis_context
+    if hasattr(context, "mesh") and hasattr(context, "manual_axes"):  # Inside shard_map.
+        sizes = context.mesh.shape
+        return math.prod(sizes[axis] for axis in sizes if axis not in context.manual_axes)
+    return getattr(context, "num_devices", 1)

@@ -1,0 +1,116 @@
+"""Runs an operation as an XLA FFI call: widen, regroup, call, and undo both."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import cast
+
+import jax
+import numpy as np
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.extend.mlir import ir
+from jax.interpreters import mlir
+
+from jax_deepnorm._ffi.grouping import Grouping, Shape
+from jax_deepnorm._rules import formulas, meshes
+from jax_deepnorm._rules.signatures import Arrays, DType, Element, Options, Signature
+
+_EXPORT_ADVICE = "export with disabled_checks=jax_deepnorm.export_checks()"
+
+
+@dataclasses.dataclass(frozen=True)
+class CustomCall:
+    target: str
+    signature: Signature  # Only the slots in use.
+    options: Options
+    attributes: Mapping[str, np.generic] = dataclasses.field(hash=False)
+    dtypes: Mapping[Element, DType] = dataclasses.field(hash=False)  # As the handler takes them.
+    grouping: Grouping
+    workspace: Shape | None = None  # A last, float32 result that only the handler uses.
+    for_export: bool = False
+
+    def __call__(self, arrays: Arrays) -> Arrays:
+        operands = {name: jax.typeof(array) for name, array in arrays.items()}
+        types = self.signature.result_types(operands, self.options)
+
+        def call(arrays: Arrays) -> Arrays:
+            return self._call(arrays, types)
+
+        if (mesh := meshes.explicit_mesh(operands.values())) is not None:
+            # Regrouping is beyond what explicit sharding can infer, so leave it to the partitioner.
+            shardings = {name: aval.sharding.update(mesh=mesh) for name, aval in types.items()}
+            call = jax.sharding.auto_axes(call, axes=mesh.explicit_axes, out_sharding=shardings)
+        # When jax.export refuses a custom call, all that it quotes of ours is the call's location.
+        return (jax.named_call(call, name=_EXPORT_ADVICE) if self.for_export else call)(arrays)
+
+    def _call(self, arrays: Arrays, types: Mapping[str, ShapedArray]) -> Arrays:
+        if "y" in arrays and arrays["y"].dtype != self.dtypes[Element.STREAM]:
+            arrays = {**arrays, "y": formulas.widen_output(arrays, self.options)}
+        operands = [
+            self.grouping.to_kernel(slot.role, arrays[slot.name].astype(self.dtypes[slot.element]))
+            for slot in self.signature.operands
+        ]
+        results = _custom_call_p.bind(*operands, call=self)
+        return {
+            slot.name: self.grouping.from_kernel(slot.role, result, aval.shape).astype(aval.dtype)
+            for slot, result, aval in zip(
+                self.signature.results, results, types.values(), strict=False
+            )
+        }
+
+
+def _result_types(x: ShapedArray, *_: ShapedArray, call: CustomCall) -> list[ShapedArray]:
+    results = [
+        (call.grouping.shape(s.role), call.dtypes[s.element]) for s in call.signature.results
+    ]
+    results += [] if call.workspace is None else [(call.workspace, np.dtype(np.float32))]
+    unsharded = x.sharding.update(spec=jax.sharding.PartitionSpec())
+    return [x.update(shape=s, dtype=d, sharding=unsharded, weak_type=False) for s, d in results]
+
+
+def _factor(index: int) -> str:
+    return chr(ord("i") + index) if index < 18 else f"z_{index - 17}"
+
+
+def _sharding_rule(ctx: mlir.LoweringRuleContext, shared: Shape) -> str:
+    """Shardy's rule: leading axes share factors of these sizes; every other has its own."""
+    factors: dict[tuple[object, int, int], str] = {}
+
+    def axis(own: object, index: int, size: int) -> str:
+        keys: list[tuple[object, int, int]] = [(own, index, size)]
+        if index < len(shared):
+            rest = size // shared[index]
+            keys = [("shared", index, shared[index])]
+            keys += [("rest", index, rest)] * (rest > 1)
+        return "".join(factors.setdefault(key, _factor(len(factors))) for key in keys)
+
+    def mapping(aval: object) -> str:
+        own, shape = object(), cast(ShapedArray, aval).shape
+        return "[" + ", ".join(axis(own, *entry) for entry in enumerate(shape)) + "]"
+
+    operands, results = (", ".join(map(mapping, side)) for side in (ctx.avals_in, ctx.avals_out))
+    sizes = ", ".join(f"{factor}={size}" for (_, _, size), factor in factors.items())
+    return f"#sdy.op_sharding_rule<({operands})->({results}) {{{sizes}}}, custom>"
+
+
+def _lower(
+    ctx: mlir.LoweringRuleContext, *operands: ir.Value[ir.Type], call: CustomCall
+) -> Sequence[ir.Value[ir.Type] | Sequence[ir.Value[ir.Type]]]:
+    partitioning = None
+    if call.grouping.group_ndim is not None:  # Without either attribute, XLA gathers the operands.
+        shared = call.grouping.parameter[:-1]
+        partitioning = {
+            "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(len(shared))}),
+            "sdy.sharding_rule": ir.Attribute.parse(_sharding_rule(ctx, shared)),
+        }
+    lowering = jax.ffi.ffi_lowering(call.target, extra_attributes=partitioning)
+    return lowering(ctx, *operands, **call.attributes)
+
+
+# `jax.ffi.ffi_call` cannot attach a sharding rule. This stands in for it, during lowering only.
+_custom_call_p = Primitive("deep_norm_custom_call")
+_custom_call_p.multiple_results = True
+_custom_call_p.def_abstract_eval(_result_types)
+mlir.register_lowering(_custom_call_p, _lower)

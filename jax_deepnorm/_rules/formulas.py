@@ -1,0 +1,201 @@
+"""DeepNorm in jnp: the "xla" lowering except on GPUs, and all derivatives but the fused backward.
+
+Activations have shape groups + rows + features, and gamma and beta groups + features.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+from jax_deepnorm._rules.signatures import (
+    BACKWARD,
+    BACKWARD_FROM_OUTPUT,
+    FORWARD,
+    Arrays,
+    Options,
+    Signature,
+    compute_dtype,
+)
+
+Formula = Callable[[Arrays, Options], Arrays]
+Widen = Callable[[Array, DTypeLike], Array]
+
+
+class Axes:
+    """A call's axes of rows and of features, and the dtype of its arithmetic."""
+
+    def __init__(self, arrays: Arrays, options: Options) -> None:
+        x, group_ndim = arrays["y" if "y" in arrays else "x"], options.group_ndim
+        first_feature = x.ndim - (arrays["gamma"].ndim - group_ndim)
+        self.dtype = compute_dtype(arrays.values())
+        self.rows = tuple(range(group_ndim, first_feature))
+        self.features = tuple(range(first_feature, x.ndim))
+        self.width = jax.core.max_dim(math.prod(x.shape[first_feature:]), 1)
+
+    def per_element(self, total: Array) -> Array:
+        return total / jnp.asarray(self.width, total.dtype)
+
+    def mean(self, a: Array) -> Array:
+        return self.per_element(a.sum(self.features, keepdims=True))
+
+    def per_row(self, parameter: Array) -> Array:
+        return jnp.expand_dims(parameter.astype(self.dtype), self.rows)
+
+
+def widen(array: Array, dtype: DTypeLike) -> Array:
+    """`astype`, except that XLA cannot cancel it against the cast that rounded the array."""
+    if array.dtype.itemsize != 2:
+        return array.astype(dtype)
+    # With float32's 8 bits of exponent, float16's subnormals survive.
+    return jax.lax.reduce_precision(array.astype(dtype), 8, jnp.finfo(array.dtype).nmant)
+
+
+def _sealed(array: Array) -> Array:
+    """The same values, behind a select that hides from the compiler how they were made."""
+    return jnp.where(array == array, array, -array)
+
+
+def residual_sum(arrays: Arrays, options: Options, axes: Axes, widen: Widen = widen) -> Array:
+    x, gx, dtype = arrays["x"], arrays["gx"], axes.dtype
+    # XLA recomputes h in each pass. If it can see how a term was made (a constant zero, a
+    # product), it rounds h differently from one pass to the next, and h - mean is then noise.
+    branch = widen(gx, dtype) if gx.dtype.itemsize == 2 else _sealed(gx.astype(dtype))
+    return _sealed(options.alpha * widen(x, dtype)) + branch
+
+
+def reciprocal_root(spread: Array) -> Array:
+    # An overflowed variance would give rstd = 0 and a finite, wrong y.
+    return jnp.where(jnp.isinf(spread), np.array(np.nan, spread.dtype), jax.lax.rsqrt(spread))
+
+
+def scale_and_shift(n: Array, arrays: Arrays, axes: Axes) -> Array:
+    y = n * axes.per_row(arrays["gamma"]) + axes.per_row(arrays["beta"])
+    return y.astype(arrays["x"].dtype)
+
+
+def _forward(arrays: Arrays, options: Options) -> Arrays:
+    axes = Axes(arrays, options)
+    h = residual_sum(arrays, options, axes)
+    # Centring on a first mean avoids cancellation; mean(c) then corrects that mean's rounding.
+    centre = axes.mean(h)
+    c = h - centre
+    shift = axes.mean(c)
+    mean = centre + shift
+    rstd = reciprocal_root(jnp.maximum(axes.mean(c * c) - shift * shift, 0) + options.epsilon)
+    return {"y": scale_and_shift((h - mean) * rstd, arrays, axes), "mean": mean, "rstd": rstd}
+
+
+def through_the_norm(
+    dy: Array, n: Array, gamma: Array, rows: Sequence[Array], axes: Axes
+) -> tuple[Array, dict[str, Array]]:
+    """dh, and dbeta and dgamma, given each row's rstd, mean(t) and mean(t*n)."""
+    rstd, mean_t, mean_tn = rows
+    dh = rstd * (dy * axes.per_row(gamma) - mean_t - n * mean_tn)
+    return dh, {"dbeta": dy.sum(axes.rows), "dgamma": (dy * n).sum(axes.rows)}
+
+
+def activation_dtypes(arrays: Arrays, options: Options) -> tuple[DTypeLike, DTypeLike]:
+    """x's and gx's, in a backward that may have neither."""
+    if "y" not in arrays:
+        return arrays["x"].dtype, arrays["gx"].dtype
+    assert options.gx_dtype is not None
+    return arrays["y"].dtype, options.gx_dtype
+
+
+def _gradients(n: Array, arrays: Arrays, options: Options, axes: Axes) -> Arrays:
+    dy, gamma = arrays["dy"].astype(axes.dtype), arrays["gamma"]
+    t = dy * axes.per_row(gamma)
+    rows = arrays["rstd"].astype(axes.dtype), axes.mean(t), axes.mean(t * n)
+    dh, sums = through_the_norm(dy, n, gamma, rows, axes)
+    # XLA's CPU backend copies cheap work into each consumer, so each layer's kernels would repeat
+    # the dh of all later layers. It never copies a division: this one is by a 1 that it cannot see.
+    dh /= jax.lax.stop_gradient(jnp.where(jnp.isnan(dh), dh, 1))
+    x_dtype, gx_dtype = activation_dtypes(arrays, options)
+    return {"dx": (options.alpha * dh).astype(x_dtype), "dgx": dh.astype(gx_dtype), **sums}
+
+
+def _backward(arrays: Arrays, options: Options) -> Arrays:
+    axes = Axes(arrays, options)
+    h = residual_sum(arrays, options, axes)
+    n = (h - arrays["mean"].astype(axes.dtype)) * arrays["rstd"].astype(axes.dtype)
+    return _gradients(n, arrays, options, axes)
+
+
+def _erased(y: Array, gamma: Array, beta: Array) -> Array:
+    """Where rounding y can move n by more than 1, so that n = 0 is the better guess.
+
+    `Erased` in xla_ffi/common/calls.h is the same rule.
+    """
+    info = jnp.finfo(y.dtype)
+    # XLA flushes subnormals, but float16's are normal numbers in the arithmetic.
+    least = max(float(info.smallest_subnormal) / 2, float(jnp.finfo(gamma.dtype).tiny))
+    return jnp.abs(gamma) < jnp.maximum(float(info.eps) / 2 * jnp.abs(beta), least)
+
+
+def widen_output(arrays: Arrays, options: Options) -> Array:
+    """y in float32, for a kernel that then cannot tell how coarsely it was rounded."""
+    y, axes = arrays["y"], Axes(arrays, options)
+    gamma, beta = axes.per_row(arrays["gamma"]), axes.per_row(arrays["beta"])
+    return jnp.where(_erased(y, gamma, beta), beta, y.astype(axes.dtype))
+
+
+def recover(arrays: Arrays, axes: Axes, widen: Widen = widen) -> Array:
+    """n from y, or 0 where that is erased."""
+    y, scale, shift = arrays["y"], axes.per_row(arrays["gamma"]), axes.per_row(arrays["beta"])
+    lost = _erased(y, scale, shift)
+    # The inner `where` keeps the division's own derivative finite.
+    inverse = jnp.where(lost, 0, 1 / jnp.where(lost, 1, scale))
+    return (widen(y, axes.dtype) - shift) * inverse
+
+
+def _backward_from_output(arrays: Arrays, options: Options) -> Arrays:
+    axes = Axes(arrays, options)
+    return _gradients(recover(arrays, axes), arrays, options, axes)
+
+
+FORMULAS: dict[str, Formula] = {
+    FORWARD.name: _forward,
+    BACKWARD.name: _backward,
+    BACKWARD_FROM_OUTPUT.name: _backward_from_output,
+}
+
+
+def tangents(
+    signature: Signature, primals: Arrays, results: Arrays, moving: Arrays, options: Options
+) -> Arrays:
+    """The results' tangents, given the operands' that are not zero. Those left out are zero."""
+    if signature is FORWARD:
+        return _forward_tangents(primals, results, moving, options)
+
+    def formula(moved: Arrays) -> Arrays:
+        return FORMULAS[signature.name]({**primals, **moved}, options)
+
+    return dict(jax.jvp(formula, [{name: primals[name] for name in moving}], [moving])[1])
+
+
+def _forward_tangents(primals: Arrays, results: Arrays, moving: Arrays, options: Options) -> Arrays:
+    """Written from n, since autodiff of the forward forms rstd**3, which leaves float32's range."""
+    axes, mean, rstd = Axes(primals, options), results["mean"], results["rstd"]
+    dots = {name: tangent.astype(axes.dtype) for name, tangent in moving.items()}
+    n = (residual_sum(primals, options, axes) - mean) * rstd
+    found, terms = {}, []
+    if of_h := [options.alpha * dots[k] if k == "x" else dots[k] for k in ("x", "gx") if k in dots]:
+        h_dot = functools.reduce(jnp.add, of_h)
+        found["mean"] = axes.mean(h_dot)
+        scaled = (h_dot - found["mean"]) * rstd
+        stretch = axes.mean(n * scaled)
+        found["rstd"] = -rstd * stretch
+        terms.append((scaled - n * stretch) * axes.per_row(primals["gamma"]))
+    if "gamma" in dots:
+        terms.append(n * axes.per_row(dots["gamma"]))
+    if "beta" in dots:
+        terms.append(jnp.zeros_like(n) + axes.per_row(dots["beta"]))
+    if terms:
+        found["y"] = functools.reduce(jnp.add, terms).astype(results["y"].dtype)
+    return found

@@ -1,0 +1,115 @@
+"""The JAX primitives, and their rules for eager calls, batching and forward-mode derivatives.
+
+Their lowering is the backends' affair: see _backends/lowering.py.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching
+
+from jax_deepnorm._rules import formulas, meshes
+from jax_deepnorm._rules.signatures import SIGNATURES, Arrays, Options, Role, Signature, by_name
+
+
+def bind(signature: Signature, arrays: Arrays, options: Options) -> dict[str, Array]:
+    operands = [arrays[slot.name] for slot in signature.used_by(options).operands]
+    results = PRIMITIVES[signature].bind(*operands, options=options)
+    # checkify looks for NaN only after JAX's own primitives, such as this sum that XLA drops.
+    checkable = [jax.lax.reduce_sum(result, axes=()) for result in results]
+    return by_name(signature.used_by(options).results, checkable)
+
+
+def _result_types(signature: Signature, *types: ShapedArray, options: Options) -> list[ShapedArray]:
+    used = signature.used_by(options)
+    return list(used.result_types(by_name(used.operands, types), options).values())
+
+
+@functools.lru_cache(maxsize=1024)
+def _jitted(primitive: Primitive, options: Options) -> Callable[..., Sequence[Array]]:
+    return jax.jit(functools.partial(primitive.bind, options=options))
+
+
+def _eager(primitive: Primitive, *operands: Array, options: Options) -> Sequence[Array]:
+    checks = [
+        (kind, test)
+        for kind, test in (("nan", jnp.isnan), ("inf", jnp.isinf))
+        if getattr(jax.config, f"jax_debug_{kind}s")
+    ]
+    # With jit disabled, or on finding a NaN or inf, the jitted call would come straight back here.
+    # And jnp.isinf holds an inf of its own.
+    with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+        results = _jitted(primitive, options)(*operands)
+        for kind, test in checks:
+            if any(test(result).any() for result in results):
+                raise FloatingPointError(f"invalid value ({kind}) encountered in {primitive.name}")
+    return results
+
+
+def _batch(
+    signature: Signature,
+    _axis_data: object,
+    operands: Sequence[Array],
+    dims: Sequence[int | None],
+    *,
+    options: Options,
+) -> tuple[Sequence[Array], Sequence[int | None]]:
+    primitive, used = PRIMITIVES[signature], signature.used_by(options)
+    if all(dim is None for dim in dims):
+        return primitive.bind(*operands, options=options), [None] * len(used.results)
+    is_parameter = [slot.role is Role.PARAMETER for slot in used.operands]
+    shared = all(dim is None for dim, flag in zip(dims, is_parameter, strict=True) if flag)
+    # A mapped axis is just more rows, unless it needs its own parameters or their own gradients.
+    as_rows = shared and all(slot.role is not Role.PARAMETER for slot in used.results)
+    axis = options.group_ndim if as_rows else 0
+    mapped, mapped_dim = next((a, d) for a, d in zip(operands, dims, strict=True) if d is not None)
+
+    def with_axis(array: Array, dim: int | None, is_parameter: bool) -> Array:
+        if dim is not None:
+            return jnp.moveaxis(array, dim, axis)
+        return array if as_rows and is_parameter else meshes.repeat(array, axis, mapped, mapped_dim)
+
+    operands = list(map(with_axis, meshes.share_mesh(operands), dims, is_parameter))
+    options = dataclasses.replace(options, group_ndim=options.group_ndim + (not as_rows))
+    # With spmd_axis_name, only the mapped operands have come to vary over that mesh axis.
+    return primitive.bind(*meshes.vary_alike(operands), options=options), [axis] * len(used.results)
+
+
+def _jvp(
+    signature: Signature,
+    primals: Sequence[Array],
+    tangents: Sequence[Array | ad.Zero],
+    *,
+    options: Options,
+) -> tuple[Sequence[Array], list[Array | ad.Zero]]:
+    options = dataclasses.replace(options, y_apart=False)  # The tangents read the statistics.
+    used = signature.used_by(options)
+    results = by_name(used.results, PRIMITIVES[signature].bind(*primals, options=options))
+    # A symbolic zero must stay out of the arithmetic, where an inf would turn it into NaN.
+    moving = {
+        n: t for n, t in by_name(used.operands, tangents).items() if not isinstance(t, ad.Zero)
+    }
+    found = formulas.tangents(signature, by_name(used.operands, primals), results, moving, options)
+    return list(results.values()), [
+        found[name] if name in found else ad.Zero(jax.typeof(result).to_tangent_aval())
+        for name, result in results.items()
+    ]
+
+
+def _define(signature: Signature) -> Primitive:
+    primitive = Primitive(f"deep_norm_{signature.name}")
+    primitive.multiple_results = True
+    primitive.def_abstract_eval(functools.partial(_result_types, signature))
+    primitive.def_impl(functools.partial(_eager, primitive))
+    batching.fancy_primitive_batchers[primitive] = functools.partial(_batch, signature)
+    ad.primitive_jvps[primitive] = functools.partial(_jvp, signature)
+    return primitive
+
+
+PRIMITIVES = {signature: _define(signature) for signature in SIGNATURES}

@@ -1,0 +1,132 @@
+"""What each operation takes and gives. Every transform rule and custom call follows from this."""
+
+import dataclasses
+import enum
+from collections.abc import Iterable, Mapping
+from typing import Literal, TypeVar
+
+import numpy as np
+from jax import Array
+from jax.core import ShapedArray
+
+from jax_deepnorm import _compat
+
+Arrays = Mapping[str, Array]  # By their slots' names.
+DType = np.dtype[np.floating]
+Save = Literal["inputs", "output"]
+
+_T = TypeVar("_T")
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """All that is static in a call."""
+
+    alpha: float
+    implementation: str | None = None
+    epsilon: float = 0.0
+    save: Save = "inputs"
+    forward_mode: bool = False
+    # The rest is set on the way to a primitive.
+    present: frozenset[str] = frozenset()  # The optional slots in use.
+    group_ndim: int = 0  # These leading axes number problems that each have their own parameters.
+    gx_dtype: DType | None = None  # For a backward that has no gx.
+    # Hints for the GPU's formulas, which change nothing in a result but its rounding.
+    y_apart: bool = False  # Nothing reads the forward's statistics, or the backward keeps y.
+    by_autodiff: bool = False  # The statistics are those of a forward with these options.
+
+
+class Role(enum.Enum):
+    """An array's axes."""
+
+    ACTIVATION = enum.auto()  # groups + rows + features
+    PARAMETER = enum.auto()  # groups + features
+    STATISTIC = enum.auto()  # groups + rows + (1, ..., 1)
+
+
+class Element(enum.Enum):
+    """Whose dtype an array has as a result, and which arrays a kernel takes in one dtype."""
+
+    STREAM = enum.auto()  # x's
+    BRANCH = enum.auto()  # gx's
+    WEIGHT = enum.auto()  # gamma's
+    WIDE = enum.auto()  # The arithmetic's.
+
+
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    """An operand or a result. The cotangent of "name" is called "dname"."""
+
+    name: str
+    role: Role
+    element: Element
+    optional: bool = False
+
+
+def compute_dtype(arrays: Iterable[Array | ShapedArray]) -> DType:
+    """float32, or float64 if any array is."""
+    return np.dtype(np.float64 if any(a.dtype == np.float64 for a in arrays) else np.float32)
+
+
+def by_name(slots: Iterable[Slot], values: Iterable[_T]) -> dict[str, _T]:
+    return {slot.name: value for slot, value in zip(slots, values, strict=True)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Signature:
+    name: str
+    stream: str  # The operand whose type the activation results have.
+    operands: tuple[Slot, ...]
+    results: tuple[Slot, ...]
+
+    @property
+    def slots(self) -> tuple[Slot, ...]:
+        return self.operands + self.results
+
+    def used_by(self, options: Options) -> "Signature":
+        """Without the optional slots that a call leaves out."""
+
+        def used(slots: tuple[Slot, ...]) -> tuple[Slot, ...]:
+            return tuple(s for s in slots if not s.optional or s.name in options.present)
+
+        return Signature(self.name, self.stream, used(self.operands), used(self.results))
+
+    def result_types(
+        self, operands: Mapping[str, ShapedArray], options: Options
+    ) -> dict[str, ShapedArray]:
+        """Built with `update`, which keeps explicit shardings and varying manual axes."""
+        if len(set(map(_compat.manual_axes, operands.values()))) > 1:
+            raise TypeError(
+                f"the operands of deep_norm_{self.name} must vary over the same shard_map axes, "
+                f"or its gradients would be wrong; got {operands}. Cast them with jax.lax.pcast."
+            )
+        x, gamma = operands[self.stream], operands["gamma"]
+        ones = (1,) * (gamma.ndim - options.group_ndim)
+        shaped = {
+            Role.ACTIVATION: x,
+            Role.PARAMETER: gamma,
+            Role.STATISTIC: x.update(shape=x.shape[: -len(ones)] + ones),
+        }
+        dtypes = {
+            Element.STREAM: x.dtype,
+            Element.BRANCH: operands["gx"].dtype if "gx" in operands else options.gx_dtype,
+            Element.WIDE: compute_dtype(operands.values()),
+        }
+        return {
+            slot.name: shaped[slot.role].update(dtype=dtypes[slot.element], weak_type=False)
+            for slot in self.results
+        }
+
+
+_X, _Y, _DY, _DX = (Slot(n, Role.ACTIVATION, Element.STREAM) for n in ("x", "y", "dy", "dx"))
+_GX, _DGX = (Slot(n, Role.ACTIVATION, Element.BRANCH) for n in ("gx", "dgx"))
+_GAMMA, _BETA = (Slot(n, Role.PARAMETER, Element.WEIGHT) for n in ("gamma", "beta"))
+_MEAN, _RSTD = (Slot(n, Role.STATISTIC, Element.WIDE) for n in ("mean", "rstd"))
+_GRADIENTS = (_DX, _DGX, *(Slot(n, Role.PARAMETER, Element.WIDE) for n in ("dbeta", "dgamma")))
+
+FORWARD = Signature("fwd", "x", (_X, _GX, _GAMMA, _BETA), (_Y, _MEAN, _RSTD))
+BACKWARD = Signature("bwd", "x", (_DY, _X, _GX, _GAMMA, _MEAN, _RSTD), _GRADIENTS)
+BACKWARD_FROM_OUTPUT = Signature(
+    "bwd_from_output", "y", (_DY, _Y, _GAMMA, _BETA, _RSTD), _GRADIENTS
+)
+SIGNATURES = (FORWARD, BACKWARD, BACKWARD_FROM_OUTPUT)

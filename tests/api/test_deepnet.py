@@ -1,0 +1,134 @@
+import re
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jax_deepnorm import deepnet
+from tests.support import harness
+
+KEY = jax.random.key(0)
+
+
+def test_constants():
+    assert deepnet.encoder_only(8) == deepnet.decoder_only(8) == pytest.approx((2, 0.353553), 1e-5)
+    assert deepnet.decoder_only(np.int64(1000)) == pytest.approx((6.687403, 0.105737), 1e-5)
+    encoder, decoder = deepnet.encoder_decoder(16, 27)
+    assert (encoder.alpha, encoder.init_gain) == pytest.approx((1.990565, 0.354020), 1e-5)
+    assert (decoder.alpha, decoder.init_gain) == pytest.approx((3, 0.235702), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("layers", "error"),
+    [
+        (0, ValueError),
+        (-2, ValueError),
+        (2.5, TypeError),
+        (True, TypeError),
+        pytest.param(10**400, ValueError, id="huge"),
+    ],
+)
+def test_bad_depths(layers, error):
+    with pytest.raises(error, match="layers must be"):
+        deepnet.decoder_only(layers)
+    with pytest.raises(error, match="decoder_layers must be"):
+        deepnet.encoder_decoder(6, layers)
+
+
+@pytest.mark.parametrize(
+    "gain",
+    [np.nan, np.inf, deepnet.decoder_only(6), "0.5", pytest.param(10**400, id="huge")],
+    ids=str,
+)
+def test_bad_gains(gain):
+    with pytest.raises((TypeError, ValueError), match="gain must be"):
+        deepnet.scaled(nn.initializers.ones, gain)
+    with pytest.raises((TypeError, ValueError), match="gain must be"):
+        deepnet.rescale({"a": np.ones(1)}, gain, "a")
+
+
+def test_scaled_keeps_dtype_and_metadata():
+    ones = nn.initializers.ones
+    result = deepnet.scaled(ones, np.float64(0.25))(KEY, (2,), jnp.bfloat16)
+    np.testing.assert_array_equal(result, jnp.full(2, 0.25, jnp.bfloat16), strict=True)
+    boxed = deepnet.scaled(nn.with_partitioning(ones, ("model",)), 0.25)(KEY, (2,))
+    assert boxed.names == ("model",) and boxed.value.tolist() == [0.25, 0.25]
+
+
+def test_scaled_keeps_nnx_metadata(nnx):
+    init = deepnet.scaled(nnx.with_metadata(nn.initializers.ones, tag="kept"), 0.25)
+    kernel = nnx.Linear(1, 1, kernel_init=init, rngs=nnx.Rngs(0)).kernel
+    assert kernel.tag == "kept" and kernel[...].tolist() == [[0.25]]
+
+
+def changed(before, after):
+    pairs = zip(jax.tree.leaves_with_path(before), jax.tree.leaves(after), strict=True)
+    names = []
+    for (path, old), new in pairs:
+        if not np.array_equal(old, new):
+            np.testing.assert_array_equal(new, old * 0.5, strict=True)
+            names.append(re.search(r"'(query|key|value|out)'", jax.tree_util.keystr(path))[1])
+    return sorted(names)
+
+
+@pytest.mark.parametrize(
+    "patterns", ["(value|out)/kernel", ["value", "out", "out/kernel"]], ids=str
+)
+def test_rescale_boxed_and_stacked_linen(patterns):
+    init = nn.with_partitioning(nn.initializers.normal(), (None, None))
+    attention = nn.MultiHeadAttention(2, kernel_init=init)
+    params = jax.vmap(attention.init, (0, None))(jax.random.split(KEY, 3), jnp.ones((2, 4)))
+    scaled = deepnet.rescale(params, 0.5, patterns)
+    assert jax.tree.structure(scaled) == jax.tree.structure(params)
+    assert changed(params, scaled) == ["out", "value"]
+
+
+def test_rescale_nnx(nnx):
+    model = nnx.MultiHeadAttention(2, 4, decode=False, rngs=nnx.Rngs(0))
+    before = jax.tree.map(np.array, nnx.state(model))
+    assert changed(before, nnx.state(deepnet.rescale(model, 0.5, "value"))) == ["value"]
+    assert changed(before, nnx.state(model)) == []
+    nnx.update(model, deepnet.rescale(nnx.state(model, nnx.Param), 0.5, ["value", "out"]))
+    assert changed(before, nnx.state(model)) == ["out", "value"]
+
+
+def test_rescale_equinox_scales_floating_point_arrays_alone():
+    eqx = pytest.importorskip("equinox", exc_type=ImportError)
+    mlp = eqx.nn.MLP(2, 2, 2, 1, activation=lambda x: x, key=KEY)
+    block = {"mlp": mlp, "dropout": eqx.nn.Dropout(0.1), "key": KEY, "step": jnp.int32(7)}
+    scaled = deepnet.rescale({"block": block}, 0.5, "block")["block"]
+    np.testing.assert_array_equal(scaled["mlp"].layers[1].weight, mlp.layers[1].weight / 2)
+    assert scaled["dropout"].p == 0.1 and scaled["dropout"].inference is False
+    assert scaled["mlp"].activation is mlp.activation
+    assert scaled["key"] == KEY and scaled["step"] == 7
+    with pytest.raises(ValueError, match="'dropout' matches no parameter"):
+        deepnet.rescale(block, 0.5, "dropout")
+
+
+def test_rescale_leaves_an_nnx_modules_random_state(nnx):
+    model = nnx.Sequential(nnx.Linear(1, 1, rngs=nnx.Rngs(0)), nnx.Dropout(0.1, rngs=nnx.Rngs(1)))
+    scaled, x = deepnet.rescale(model, 0.5, "layers"), jnp.ones((99, 1))
+    np.testing.assert_array_equal(scaled(x), model(x) / 2)
+
+
+def test_patterns_match_whole_keys_or_raise():
+    params = {"Dense_1": [np.ones(1)], "Dense_10": [np.ones(1)]}
+    assert deepnet.rescale(params, 2, "Dense_1/0") == {"Dense_1": [2], "Dense_10": [1]}
+    with pytest.raises(ValueError, match=r"'Dense' matches no parameter.*Dense_1/0, Dense_10/0"):
+        deepnet.rescale(params, 2, ["Dense_1", "Dense"])
+    with pytest.raises(ValueError, match="not a regular expression"):
+        deepnet.rescale(params, 2, "*/kernel")
+    with pytest.raises(ValueError, match="patterns is empty"):
+        deepnet.rescale(params, 2, [])
+
+
+def test_importing_needs_no_flax_and_starts_no_platform():
+    script = """
+        import sys, jax, jax_deepnorm
+        jax_deepnorm.deepnet.decoder_only(6)
+        jax.config.update("jax_num_cpu_devices", 3)  # Refused once a platform has started.
+        print("flax" in sys.modules, jax.device_count())
+    """
+    assert harness.python(script) == "False 3\n"

@@ -1,0 +1,78 @@
+"""What users stored with a release still opens. Never regenerate a fixture: add new ones."""
+
+import dataclasses
+import pickle
+
+import jax
+import numpy as np
+import pytest
+
+import jax_deepnorm
+from tests.support import harness, oracle, stand_ins
+from tests.support.builds import ROOT
+from tests.support.harness import ALPHA, SAVES, with_gradients
+
+NAMES = ("y", "dx", "dgx", "dgamma", "dbeta")
+
+
+def fixture(name):
+    return (ROOT / "tests" / "fixtures" / name).read_bytes()
+
+
+@pytest.fixture
+def stored(request):
+    """Newer versions of JAX refuse its own formats after six months, unless told otherwise."""
+    if (flag := "jax_export_deserialize_expired_versions") in jax.config.values:
+        jax.config.update(flag, True)
+        request.addfinalizer(lambda: jax.config.update(flag, False))
+    return lambda name: jax.export.deserialize(bytearray(fixture(f"{name}.jaxexport")))
+
+
+@SAVES
+def test_exports_for_the_cpu(stored, save):
+    case, kernels = oracle.inputs((3, 5, 24)), harness.kernels_for("cpu", save)
+    values = harness.run("cpu", with_gradients(stored(f"cpu_{save}").call), *case, kernels=kernels)
+    oracle.assert_within(dict(zip(NAMES, values, strict=True)), oracle.solve(case, ALPHA))
+
+
+@pytest.mark.parametrize("name", ["ascend", "cuda"])
+def test_exports_for_other_platforms_run_on_their_stand_ins(stored, name, cann, monkeypatch):
+    """Each holds the gradient with both kinds of `save`, and CUDA's a workspace of its own size."""
+    if name == "cuda":
+        stand_ins.pose_on_cpu(name, monkeypatch)
+    artifact = dataclasses.replace(stored(name), platforms=("cpu",))
+    case, bounds = oracle.inputs((100, 24), oracle.BF16), harness.bounds(name)
+    kernels = {*harness.BOTH, *harness.kernels_for(name, "output")}
+    from_inputs, from_output = harness.run(name, artifact.call, *case, kernels=kernels)
+    references = oracle.solve(case, ALPHA)
+    oracle.assert_within(dict(zip(NAMES, from_inputs, strict=True)), references, bounds)
+    harness.assert_close(from_output, from_inputs, 2 * bounds[oracle.BF16])
+
+
+@pytest.mark.parametrize("framework", ["linen", "nnx"])
+def test_pickled_layers(framework, request):
+    case = oracle.inputs((3, 64))._replace(gamma=np.full(64, 2, "f"), beta=np.full(64, 0.5, "f"))
+    if framework == "nnx":
+        request.getfixturevalue("nnx")
+    layer = pickle.loads(fixture(f"{framework}_layer.pickle"))
+    if framework == "linen":
+        layer = layer.bind({"params": {"scale": case.gamma, "bias": case.beta}})
+    assert layer.save == "output"
+    references = oracle.solve(case, ALPHA, epsilon=1e-5)
+    oracle.assert_within({"y": layer(case.x, case.gx)}, references, names=["y"])
+
+
+def test_the_paths_by_which_pickles_name_our_functions_and_results():
+    def load(path):
+        return pickle.loads(b"cjax_deepnorm.%s\n%s\n." % tuple(path.encode().split()))
+
+    for path in (
+        "_api deep_norm",
+        "_api deep_norm_fwd",
+        "_api deep_norm_grad",
+        "_backends backends",
+    ):
+        assert load(path) is getattr(jax_deepnorm, path.split()[1])
+    assert load("_api Forward")._fields == ("y", "mean", "rstd")
+    assert load("_api Gradients")._fields == ("dx", "dgx", "dbeta", "dgamma")
+    assert load("_backends BackendStatus") is type(jax_deepnorm.backends()[0])

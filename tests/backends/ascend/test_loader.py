@@ -1,0 +1,194 @@
+"""Finding CANN, and what the card can do. Both are settled once, so most run in a new process."""
+
+import jax
+import numpy as np
+import pytest
+
+from jax_deepnorm import backends
+from jax_deepnorm._ffi.modules import NATIVE
+from tests.support import harness
+from tests.support.stand_ins import CURRENT_LIBRARIES, install_cann
+
+OLDER_LIBRARIES = {"ascendcl": "runtime", "nnopbase": "runtime", "opapi": "operators"}
+
+ATTEMPT = """
+    import sys
+    import jax_deepnorm
+    from tests.support import harness, oracle
+    with open("/proc/self/maps") as maps:
+        assert "libfake" not in maps.read(), "importing must not load CANN"
+    print(jax_deepnorm.backends()[3])
+    for dtype, width in zip(sys.argv[1::2], sys.argv[2::2]):
+        case = oracle.inputs((3, int(width)), dtype, parameter_dtype=dtype)
+        try:
+            results = harness.solve("ascend", case)
+            oracle.assert_within(results, oracle.solve(case, harness.ALPHA), oracle.VENDOR_BOUNDS)
+            print(dtype, width, "ran")
+        except (RuntimeError, ValueError) as error:
+            print(dtype, width, "raised", error)
+"""
+
+
+def attempt(*calls, **environment):
+    return harness.python(ATTEMPT, *(calls or ("float32", 16)), **environment)
+
+
+def test_older_library_names_on_the_loader_path(tmp_path):
+    home = install_cann(tmp_path, OLDER_LIBRARIES)
+    output = attempt(ASCEND_HOME_PATH="", LD_LIBRARY_PATH=home / "lib64")
+    assert "Ascend910B3, libopapi.so" in output and "16 ran" in output
+
+
+@pytest.mark.parametrize(("split", "used"), [("operators", "opapi_nn"), ("forward_only", "opapi")])
+def test_all_four_operator_symbols_come_from_one_library(tmp_path, split, used):
+    home = install_cann(tmp_path, CURRENT_LIBRARIES | {"opapi_nn": split, "opapi": "operators"})
+    output = attempt(ASCEND_HOME_PATH=home)
+    assert f"{home}/lib64/lib{used}.so" in output and "16 ran" in output
+
+
+def test_without_cann_the_error_names_what_was_tried(tmp_path):
+    home = install_cann(tmp_path, {"acl_rt": "runtime", "nnopbase": "runtime"})
+    error = attempt(ASCEND_HOME_PATH=home).split("16 raised")[1]
+    assert f"ASCEND_HOME_PATH (now {home})" in error
+    for tried in ("lib64/libopapi.so", "/usr/local/Ascend/cann/lib64/libacl_rt.so", "latest/lib64"):
+        assert tried in error
+
+
+def test_an_installation_without_the_operator_package_is_passed_over(tmp_path):
+    home = install_cann(tmp_path / "toolkit", {"acl_rt": "runtime", "nnopbase": "runtime"})
+    whole = install_cann(tmp_path / "whole")
+    assert "16 ran" in attempt(ASCEND_HOME_PATH=home, LD_LIBRARY_PATH=whole / "lib64")
+
+
+def test_the_split_libraries_never_meet_the_all_in_one(tmp_path):
+    libraries = {"opapi_nn": "forward_only", "opapi_math": "forward_only", "opapi": "operators"}
+    error = attempt(ASCEND_HOME_PATH=install_cann(tmp_path, CURRENT_LIBRARIES | libraries))
+    assert "undefined symbol: aclnnDeepNormGradGetWorkspaceSize" in error.split("16 raised")[1]
+
+
+def test_no_library_is_ever_unloaded(tmp_path):
+    """Not one that turned out to be of no use, nor when someone else closes it too often."""
+    script = """
+        import _ctypes, ctypes, os, pathlib, jax_deepnorm
+        assert not jax_deepnorm.backends()[3].available
+        path = os.environ["ASCEND_HOME_PATH"] + "/lib64/libopapi_nn.so"
+        handle = ctypes.CDLL(path, os.RTLD_NOLOAD)._handle
+        for _ in range(2):
+            _ctypes.dlclose(handle)
+        assert "libfake_forward_only" in pathlib.Path("/proc/self/maps").read_text()
+    """
+    home = install_cann(tmp_path, CURRENT_LIBRARIES | {"opapi_nn": "forward_only"})
+    harness.python(script, ASCEND_HOME_PATH=home)
+
+
+def test_another_library_may_give_its_references_back(cann):
+    script = """
+        import ctypes, os
+        from tests.support import harness, stand_ins
+        from tests.backends.ascend.test_launch import CASE, assert_right
+        theirs = stand_ins.FakeCann(os.environ["ASCEND_HOME_PATH"]).library
+        assert theirs.aclInit(None) == theirs.aclrtSetDevice(0) == 0
+        assert_right(harness.solve("ascend", CASE))
+        remaining = ctypes.c_uint64()
+        assert theirs.aclrtResetDevice(0) == 0
+        assert theirs.aclFinalizeReference(ctypes.byref(remaining)) == 0
+        assert remaining.value == 1
+        assert_right(harness.solve("ascend", CASE))
+    """
+    harness.python(script)
+
+
+def test_offload_is_checked_against_a_known_answer_first(cann):
+    error = attempt(FAKE_CANN_UNWRITTEN="dgamma").split("16 raised")[1]
+    assert "failed a known-answer check" in error and "dgamma has a relative error" in error
+
+
+def test_that_check_passes_under_the_debugging_flags(cann):
+    flags = dict.fromkeys(["JAX_DISABLE_JIT", "JAX_DEBUG_NANS", "JAX_ENABLE_X64"], 1)
+    script = """
+        import jax_deepnorm
+        print(jax_deepnorm.backends()[3].available)
+    """
+    assert harness.python(script, **flags) == "True\n"
+
+
+@pytest.mark.parametrize(
+    ("card", "expected"),
+    [
+        ("1", "card 1, Ascend910B3"),
+        ("7", "aclrtSetDevice failed with status 107001: E107001: there is no device 7"),
+        ("one", "JAX_DEEPNORM_ASCEND_DEVICE must be a card's number"),
+    ],
+)
+def test_choosing_the_card(cann, card, expected):
+    output = attempt(JAX_DEEPNORM_ASCEND_DEVICE=card)
+    assert expected in output and ("16 ran" in output) == (card == "1")
+
+
+def test_a_failed_start_can_be_tried_again(cann):
+    script = """
+        import os
+        from jax_deepnorm import backends
+        from tests.support.stand_ins import FakeCann
+        cann = FakeCann(os.environ["ASCEND_HOME_PATH"])
+        for call in ("aclInit", "aclrtSetDevice", "aclrtGetSocName",
+                     "aclrtCreateEventExWithFlag", "aclrtCreateStream", "aclnnDeepNorm"):
+            cann.fail(call)
+            assert f"injected fault in {call}" in backends()[3].details
+        assert backends()[3].available
+        assert cann.count("live streams") == cann.count("live events") == 1
+    """
+    harness.python(script)
+
+
+def test_the_310p(cann):
+    calls = ("float32", 8, "float16", 19, "bfloat16", 64, "float32", 7, "float16", 15)
+    output = attempt(*calls, FAKE_CANN_SOC="Ascend310P3")
+    assert "float32 8 ran" in output and "float16 19 ran" in output
+    assert "has no bfloat16 DeepNorm" in output
+    assert "got rows of 28 bytes" in output and "got rows of 30 bytes" in output
+
+
+def test_the_310p_gets_its_statistics_by_both_routes(cann):
+    selection = "test_vmap_of_the_primitives or (ordinary_inputs and float16 and not bfloat16)"
+    files = ("tests/suite/test_accuracy.py", "tests/suite/test_transforms.py")
+    only = ("--implementation=ascend,resident", "-k", selection)
+    output = harness.python("-m", "pytest", "-q", *only, *files, FAKE_CANN_SOC="Ascend310P3")
+    assert "16 passed" in output
+
+
+def test_an_unknown_dtype_is_not_taken_for_another():
+    with pytest.raises(ValueError, match="got float8_e4m3fn"):
+        NATIVE.load().ascend_refusal("Ascend910B3", "float8_e4m3fn", 4, 64)
+
+
+def test_the_first_generation_is_refused_and_the_950_needs_no_workspace(cann):
+    assert "has no DeepNorm operators for the Ascend910B;" in attempt(FAKE_CANN_SOC="Ascend910B")
+    assert "16 ran" in attempt(FAKE_CANN_SOC="Ascend950PR_9599")
+
+
+@pytest.mark.parametrize(
+    ("socs", "supported"),
+    [
+        ("910B1 910B2C 910B4-1 910_9362 910_9392 310P1 310P7 950DT_9596 970X", True),
+        ("910A 910B 910ProA 910ProB 910PremiumA 310B1 310B4", False),
+    ],
+)
+def test_products(socs, supported):
+    for soc in socs.split():
+        assert (NATIVE.load().ascend_refusal(f"Ascend{soc}", "float16", 4, 64) == "") == supported
+
+
+def test_two_billion_elements_are_refused_before_cann_sees_them(cann):
+    def lower(rows):
+        x = jax.ShapeDtypeStruct((2, rows, 1024), np.float16)
+        return jax.jit(harness.ours("ascend")).lower(x, x)
+
+    assert harness.targets(lower(2**20 - 1).as_text()) == {"ascend_fwd"}
+    with pytest.raises(ValueError, match=r"below 2\^31, got 2097152 x 1024"):
+        lower(2**20)
+
+
+def test_offload_is_never_chosen_unasked(cann):
+    assert backends()[3].available
+    harness.run("cpu", harness.ours(None), *np.ones((2, 3, 8), "f"), kernels=["fwd"])

@@ -1,0 +1,78 @@
+"""Lowering for a plugin's platform, and the probe that decides whether to trust the plugin."""
+
+import jax
+import pytest
+
+from tests.support import harness, oracle, stand_ins
+
+
+@pytest.mark.parametrize("platform", ["npu", "ascend"])
+def test_without_a_live_plugin_the_named_call_is_emitted_unprobed(platform):
+    traced = jax.jit(harness.with_gradients(harness.ours("ascend"))).trace(*oracle.inputs((4, 8)))
+    text = traced.lower(lowering_platforms=(platform,)).as_text()
+    assert harness.targets(text) == {"ascend_fwd", "ascend_bwd"}
+
+
+# A CPU device poses as the plugin's, and the plugin treats our handlers in one of three ways.
+LIVE_PLUGIN = """
+    import ctypes, sys, warnings, jax
+    behaviour, library = sys.argv[1], ctypes.CDLL(sys.argv[2])
+    real_register = jax.ffi.register_ffi_target
+
+    def register(name, capsule, platform):
+        if platform == "npu" and behaviour == "refuses":
+            raise NotImplementedError("no custom calls here")
+        if platform == "npu":
+            symbol = "dropped" if behaviour == "drops" else "resident_" + name[-3:]
+            real_register(name, jax.ffi.pycapsule(getattr(library, symbol)), platform="cpu")
+
+    real_devices = jax.local_devices
+    jax.ffi.register_ffi_target = register
+    jax.local_devices = lambda backend: real_devices(backend=backend.replace("npu", "cpu"))
+
+    import os
+    from tests.support import harness, oracle, stand_ins
+    cann = stand_ins.FakeCann(os.environ["ASCEND_HOME_PATH"])
+    warnings.simplefilter("always")
+    for name, rows in [(None, 4), (None, 5), (None, 2**28), ("ascend", 4)]:
+        x = jax.ShapeDtypeStruct((rows, 8), "float32")
+        traced = jax.jit(harness.ours(name)).trace(x, x)
+        try:
+            print(name, rows, harness.targets(traced.lower(lowering_platforms=("npu",)).as_text()))
+        except RuntimeError as error:
+            print(name, "raised", error)
+    print("probes", cann.count("aclnnDeepNormGrad"), repr(cann.violations()))
+"""
+
+
+def test_a_working_plugin_is_probed_once_and_becomes_the_default(cann):
+    assert harness.python(LIVE_PLUGIN, "works", stand_ins.platforms_path()).splitlines() == [
+        "None 4 {'ascend_fwd'}",
+        "None 5 {'ascend_fwd'}",
+        f"None {2**28} set()",  # Beyond the operator's limits.
+        "ascend 4 {'ascend_fwd'}",
+        "probes 1 ''",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("behaviour", "cause"), [("drops", "y has a relative error"), ("refuses", "no custom calls")]
+)
+def test_a_broken_plugin_gets_the_formulas_and_one_warning(cann, behaviour, cause):
+    output = harness.python(LIVE_PLUGIN, behaviour, stand_ins.platforms_path())
+    assert output.count("RuntimeWarning: jax_deepnorm is using its slower jnp lowering") == 1
+    assert "None 4 set()" in output and "None 5 set()" in output
+    assert cause in output.split("ascend raised")[1]
+
+
+def test_a_plugin_from_the_environment_is_said_to_get_no_handlers(cann):
+    script = """
+        import os, jax, jax_deepnorm
+        jax.devices()  # Before JAX can try to load the plugins below.
+        real_devices = jax.local_devices
+        jax.local_devices = lambda backend: real_devices(backend=backend.replace("npu", "cpu"))
+        jax_deepnorm._backends.ascend._probe = lambda platform: "not found" * (platform == "npu")
+        os.environ["PJRT_NAMES_AND_LIBRARY_PATHS"] = "other:/a.so,npu:/b.so"
+        print(jax_deepnorm.backends()[3].details)
+    """
+    assert "only listed in PJRT_NAMES_AND_LIBRARY_PATHS" in harness.python(script)

@@ -1,0 +1,108 @@
+"""What is particular to the CPU kernels: instruction sets, threads and memory."""
+
+import ctypes
+import hashlib
+import os
+import sys
+
+import pytest
+
+from jax_deepnorm import backends
+from tests.support import harness, oracle
+from tests.support.oracle import BF16, F32
+
+linux = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's process controls")
+
+
+def digest():
+    arrays = []
+    for shape, dtype in [((3001, 515), F32), ((20000, 64), BF16), ((9, 70001), F32)]:
+        function = harness.both_primitives("cpu")
+        arrays += harness.run("cpu", function, *oracle.inputs(shape, dtype)).values()
+    return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
+
+
+@linux
+def test_the_same_bits_on_every_run_and_for_any_number_of_threads():
+    script = """
+        import os, sys
+        os.sched_setaffinity(0, [int(sys.argv[1])])  # XLA sizes its pool by this.
+        from tests.backends.test_cpu import digest
+        print(digest())
+    """
+    one_thread = harness.python(script, min(os.sched_getaffinity(0))).strip()
+    assert {digest() for _ in range(3)} == {one_thread}
+
+
+@pytest.mark.parametrize("isa", harness.instruction_sets()[1:])
+def test_the_other_instruction_sets_pass_the_numerical_tests(isa):
+    forced = {"JAX_DEEPNORM_CPU_ISA": isa}
+    assert f"{isa} kernels" in harness.python("-m", "jax_deepnorm", **forced)
+    files = (
+        "tests/suite/test_accuracy.py",
+        "tests/suite/test_known_faults.py",
+        "tests/suite/test_derivatives.py",
+    )
+    only = (
+        "--implementation=cpu",
+        "-k",
+        "not (test_derivatives or statistics_held) or save_output_is",
+    )
+    assert " passed" in harness.python("-m", "pytest", "-q", *only, *files, **forced)
+
+
+@linux
+def test_the_best_instruction_set_is_chosen():
+    assert backends()[1].details == f"{harness.instruction_sets()[0]} kernels"
+
+
+@linux
+def test_a_failed_allocation_is_an_error_and_the_next_call_works():
+    script = """
+        import resource, jax, jax.numpy as jnp
+        from jax_deepnorm import deep_norm_fwd
+        x = jnp.ones(2**24)
+        run = lambda: deep_norm_fwd(x, x, x, x, alpha=1).y[0].item()
+        run()
+        with open("/proc/self/statm") as statm:
+            used = int(statm.read().split()[0]) * resource.getpagesize()
+        # Room for y, but not for the kernel's scratch space too.
+        unlimited = resource.getrlimit(resource.RLIMIT_AS)
+        resource.setrlimit(resource.RLIMIT_AS, (used + int(1.5 * x.nbytes), unlimited[1]))
+        try:
+            run()
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            print(error)
+        resource.setrlimit(resource.RLIMIT_AS, unlimited)
+        print("then", run())
+    """
+    output = harness.python(script, MALLOC_ARENA_MAX=1)
+    assert "RESOURCE_EXHAUSTED: jax_deepnorm: out of host memory" in output
+    assert "then 1.0" in output
+
+
+@pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="needs glibc 2.33")
+def test_ten_thousand_steps_keep_their_bits_and_their_memory():
+    """Counts live bytes: the resident size drifts by whole arrays as the heap fragments."""
+    script = """
+        import ctypes, jax, numpy as np
+        from tests.support import harness, oracle
+
+        class Heap(ctypes.Structure):
+            names = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+            _fields_ = [(name, ctypes.c_size_t) for name in names.split()]
+
+        libc = ctypes.CDLL(None)
+        libc.mallinfo2.restype = Heap
+        case = jax.device_put(oracle.inputs((512, 1024), oracle.BF16))  # Enough to share out.
+        step = harness.compile_with("cpu", harness.with_gradients(harness.ours(None)), *case)
+        bits = lambda: [np.asarray(array).view(np.uint64) for array in step(*case)]
+        first, live = bits(), np.zeros(10_000, np.int64)
+        for index in range(len(live)):
+            assert all(map(np.array_equal, bits(), first))
+            heap = libc.mallinfo2()
+            live[index] = heap.uordblks + heap.hblkhd
+        print(live[-1000:].min() - live[1000:2000].min())
+    """
+    # The two are 8,000 steps apart, and the smallest allocation takes 32 bytes.
+    assert int(harness.python(script)) < 8000 * 16

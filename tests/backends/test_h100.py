@@ -1,0 +1,115 @@
+"""What XLA's real GPU compiler makes of the op, for an H100. Nothing is run."""
+
+import importlib
+import math
+import re
+
+import jax
+import pytest
+from jax.sharding import NamedSharding, PartitionSpec
+
+from benchmarks import h100
+from tests.support import harness
+from tests.support.harness import with_gradients
+from tests.support.oracle import BF16, F16, F32
+
+pytestmark = pytest.mark.h100
+
+SHAPE = (32, 512, 1024)
+ELEMENTS = math.prod(SHAPE)
+
+
+@pytest.fixture(autouse=True)
+def compilation_cache():
+    """Overrides the suite's: only a card could load what it would store."""
+
+
+def operands(dtype, gx_dtype=None, cards=1, spec=("cards",)):
+    """x, gx, gamma, beta and dy."""
+    sharding = NamedSharding(h100.mesh(cards), PartitionSpec(*spec))
+    x = jax.ShapeDtypeStruct(SHAPE, dtype, sharding=sharding)
+    vector = jax.ShapeDtypeStruct(SHAPE[-1:], F32)
+    return x, x.update(dtype=gx_dtype or dtype), vector, vector, x
+
+
+def collectives(compiled):
+    """Each kind, and the most elements in any array of its results."""
+    largest = {}
+    pattern = r" = (.*?) (all-\w+|collective-permute|reduce-scatter)(?:-start)?\("
+    for results, kind in re.findall(pattern, compiled.as_text()):
+        for shape in re.findall(r"\[([\d,]+)\]", results):
+            size = math.prod(map(int, shape.split(",")))
+            largest[kind] = max(largest.get(kind, 0), size)
+    return largest
+
+
+def passes(compiled):
+    """The kernels that move at least a 16-bit activation."""
+    return [kernel for kernel, moved in h100.traffic(compiled).items() if moved >= 2 * ELEMENTS]
+
+
+def test_the_cuda_module_imports_without_a_card():
+    module = importlib.import_module("_jax_deepnorm_cuda")
+    assert module.architectures == "80-real 90"
+    assert list(module.cuda) == ["fwd", "bwd", "bwd_from_output"]
+
+
+@pytest.mark.parametrize("cards", [1, 8])
+@pytest.mark.parametrize("name", [None, "cuda"])
+def test_forward(name, cards):
+    compiled = h100.compile_for(harness.ours(name), *operands(BF16, cards=cards)[:4], cards=cards)
+    assert harness.targets(compiled.as_text()) == ({"cuda_fwd"} if name else set())
+    assert collectives(compiled) == {}
+    assert compiled.output_shardings.shard_shape(SHAPE)[0] == SHAPE[0] // cards
+
+
+@pytest.mark.parametrize(
+    ("cards", "save", "dtype"),
+    [(1, "inputs", F32), (1, "output", BF16), (8, "inputs", BF16), (8, "output", F32)],
+    ids=str,
+)
+@pytest.mark.parametrize("name", [None, "cuda"])
+def test_gradient(name, cards, save, dtype):
+    function = with_gradients(harness.ours(name, save=save))
+    compiled = h100.compile_for(function, *operands(dtype, cards=cards), cards=cards)
+    kernels = {f"cuda_{kernel}" for kernel in harness.kernels_for(name, save) if name}
+    assert harness.targets(compiled.as_text()) == kernels
+    exchanged = collectives(compiled)
+    assert list(exchanged) == ["all-reduce"] * (cards > 1)
+    assert exchanged.get("all-reduce", 0) <= 2 * SHAPE[-1]  # dgamma and dbeta.
+    for activation in compiled.output_shardings[:3]:
+        assert activation.shard_shape(SHAPE)[0] == SHAPE[0] // cards
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+def test_the_default_shares_only_statistics_across_a_sharded_feature_axis(dtype):
+    arrays = operands(dtype, cards=8, spec=(None, None, "cards"))
+    compiled = h100.compile_for(with_gradients(harness.ours(None)), *arrays, cards=8)
+    assert 0 < max(collectives(compiled).values()) <= 8 * SHAPE[0] * SHAPE[1]
+
+
+@pytest.mark.parametrize("dtypes", [(F32, F32), (BF16, BF16), (F16, F16), (F32, BF16)], ids=str)
+@pytest.mark.parametrize("forward_mode", [False, True])
+def test_y_alone_is_one_kernel(dtypes, forward_mode):
+    norm = harness.ours(None, forward_mode=forward_mode)
+    assert len(h100.traffic(h100.compile_for(norm, *operands(*dtypes)[:4]))) == 1
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
+def test_a_16_bit_gradient_stores_nothing_in_float32(dtype):
+    def function(*arrays):
+        y, _, *rest = with_gradients(harness.ours(None))(*arrays)
+        return y, *rest
+
+    kernels = passes(h100.compile_for(function, *operands(dtype)))
+    assert len(kernels) == 3  # y; the rows' sums; dgx, with dgamma and dbeta.
+    assert max(kernel.size for kernel in kernels) < 4 * ELEMENTS
+
+
+def test_the_count_of_bytes():
+    x = operands(F32, BF16)
+    compiled = h100.compile_for(lambda x, gx: (x + gx) * x, *x[:2])
+    assert list(h100.traffic(compiled).values()) == [(4 + 2 + 4) * ELEMENTS]
+    loop = h100.compile_for(lambda x: jax.lax.fori_loop(0, 99, lambda _, x: x @ x.mT @ x, x), x[0])
+    with pytest.raises(ValueError, match="cannot count"):
+        h100.traffic(loop)

@@ -1,0 +1,91 @@
+"""The C++ alone: under sanitizers, built by clang, and for other processors under QEMU."""
+
+import itertools
+import platform
+
+import pytest
+
+from tests.support import driver, harness, oracle, stand_ins
+from tests.support.builds import build, require
+from tests.support.oracle import BF16, F16, F32, KERNEL_DTYPES
+
+pytestmark = pytest.mark.slow
+
+# Each side of a vector, an unrolled step, a tile and a block of a sum.
+CPU_SHAPES = [(1, 1, 17), (2, 5, 31), (1, 67, 32), (3, 33, 70), (1, 3, 1025), (1, 17, 9001)]
+CPU_PROBLEMS = [
+    *itertools.product(CPU_SHAPES, KERNEL_DTYPES),
+    ((2, 601, 515), (F32, F16)),  # Several slices for each group.
+    ((300, 2, 1000), (BF16, BF16)),  # Several groups for each task.
+    ((1, 1301, 1024), (F32, BF16)),  # Streamed, unless misaligned.
+    ((2, 5, 70001), (BF16, BF16)),  # Shared by columns.
+]
+
+
+def check_cpu(*command, isa, **environment):
+    with driver.running(*command, "cpu", **environment) as cpu:
+        assert cpu.name == isa
+        for shape, dtypes in CPU_PROBLEMS:
+            assert cpu.check(shape, dtypes) == cpu.check(shape, dtypes, 7, misaligned=True)
+
+
+@pytest.mark.parametrize("isa", harness.instruction_sets())
+@pytest.mark.parametrize("variant", ["address", "thread", "clang"])
+def test_cpu(variant, isa):
+    check_cpu(build(variant, "driver") / "driver", isa=isa, JAX_DEEPNORM_CPU_ISA=isa)
+
+
+def test_cpu_on_arm():
+    """Building the driver also compiles the Ascend launch path for aarch64."""
+    program = build("aarch64", "driver", "cpu_handlers", "ascend_handlers") / "driver"
+    check_cpu(require("qemu-aarch64"), "-L", "/usr/aarch64-linux-gnu", program, isa="baseline")
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 build")
+@pytest.mark.parametrize(("model", "isa"), [("Nehalem", "baseline"), ("Haswell", "avx2")])
+def test_cpu_on_older_processors(model, isa):
+    """No newer instruction may leak into the code that they run."""
+    check_cpu(require("qemu-x86_64"), "-cpu", model, build("plain", "driver") / "driver", isa=isa)
+
+
+@pytest.mark.parametrize("variant", ["address", "thread"])
+@pytest.mark.parametrize("soc", ["Ascend910B3", "Ascend310P3"])
+def test_ascend_from_many_threads_by_both_routes(variant, soc, tmp_path):
+    home = stand_ins.install_cann(tmp_path, variant=variant)
+    program = build(variant, "driver") / "driver"
+    with driver.running(program, "ascend", ASCEND_HOME_PATH=home, FAKE_CANN_SOC=soc) as npu:
+        for shape, dtype in itertools.product([(1, 8, 64), (3, 5, 19), (2, 99, 300)], [F32, F16]):
+            npu.check(shape, (dtype, dtype), threads=6, bounds=oracle.VENDOR_BOUNDS)
+
+
+@pytest.mark.parametrize("period", [61, 67, 71])
+def test_ascend_error_paths(period, tmp_path):
+    """Every so many CANN calls fails, and the driver tries again."""
+    home = stand_ins.install_cann(tmp_path, variant="address")
+    program = build("address", "driver") / "driver"
+    with driver.running(
+        program, "ascend", ASCEND_HOME_PATH=home, FAKE_CANN_FAIL_EVERY=period
+    ) as npu:
+        for width in range(17, 80):
+            npu.check((1, 4, width), (BF16, BF16), bounds=oracle.VENDOR_BOUNDS)
+
+
+# Every size of team, with whole packs and with single elements, and the wide kernels for both.
+CUDA_WIDTHS = [8, 24, 56, 128, 200, 512, 768, 2048, 4000, 8192, 8200]
+CUDA_WIDTHS += [7, 13, 17, 63, 101, 255, 511, 1001, 2047, 4095, 4097]
+
+
+@pytest.mark.parametrize("dtypes", KERNEL_DTYPES, ids=str)
+def test_cuda_kernels_on_the_host(dtypes):
+    program = build("address", "cuda_driver") / "cuda_driver"
+    options = {"ASAN_OPTIONS": "detect_stack_use_after_return=0"}  # It cannot follow fibers.
+    with driver.running(program, "cuda", **options) as gpu:
+        for width in CUDA_WIDTHS:
+            rows = 3 + 9000 // width
+            gpu.check((1, rows, width), dtypes, threads=0)  # No room for partial sums.
+            gpu.check((2, rows, width), dtypes, threads=3)
+        gpu.check((1, 9, 256), dtypes, threads=2, misaligned=True)
+        gpu.check((1, 135, 4096), dtypes, threads=2)  # More rows than one flush takes.
+        gpu.check((1, 70, 2056), dtypes, threads=64)  # More slabs than AddSlabs has warps.
+        for width in (24, 4097):  # More groups than the grid has blocks.
+            gpu.check((41, 2, width), dtypes, threads=1)

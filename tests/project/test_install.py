@@ -1,0 +1,97 @@
+"""Installs as a new user would, into a new environment outside the checkout."""
+
+import os
+import shutil
+import sys
+
+import pytest
+
+from jax_deepnorm._ffi.modules import REBUILD
+from tests.support.builds import ROOT, check, require
+
+pytestmark = pytest.mark.slow
+
+GRADIENT = """
+import importlib.resources, jax, jax.numpy as jnp, jax_deepnorm
+assert importlib.resources.files(jax_deepnorm).joinpath("py.typed").is_file()
+first = lambda gx: jax_deepnorm.deep_norm(jnp.arange(4.0), gx, alpha=2, epsilon=0)[0]
+compiled = jax.jit(jax.grad(first)).lower(jnp.zeros(4)).compile()
+expected = jnp.array([0.134164, -0.178885, -0.044721, 0.089443])
+assert jnp.allclose(compiled(jnp.zeros(4)), expected, atol=1e-6)
+print("native" if "jax_deepnorm_cpu_bwd" in compiled.as_text() else "jnp", jax_deepnorm.__file__)
+"""
+
+
+class Environment:
+    def __init__(self, directory):
+        check(sys.executable, "-m", "venv", directory / "venv")
+        self.directory, self.python = directory, directory / "venv/bin/python"
+
+    def pip(self, *arguments, **variables):
+        check(self.python, "-m", "pip", *arguments, cwd=self.directory, env=os.environ | variables)
+
+    def install(self, *arguments, **variables):
+        self.pip("uninstall", "--yes", "jax_deepnorm")
+        self.pip("install", "--no-compile", *arguments, **variables)
+
+    def gradient(self, cwd=None):
+        return check(self.python, "-c", GRADIENT, cwd=cwd or self.directory)
+
+    def assert_native(self):
+        assert self.gradient().stdout.startswith(f"native {self.directory}/venv/")
+
+
+@pytest.fixture(scope="module")
+def environment(tmp_path_factory):
+    return Environment(tmp_path_factory.mktemp("user"))
+
+
+# The sdist is built as users build it. For the others, optimising would only take time.
+UNOPTIMISED = ("-C", "cmake.build-type=None")
+CUDA = ("-C", "cmake.define.JAX_DEEPNORM_CUDA=ON")
+
+
+def test_from_an_sdist(environment, tmp_path):
+    check(sys.executable, "-m", "build", "--sdist", "--outdir", tmp_path, ROOT)
+    environment.install(*tmp_path.glob("*.tar.gz"))
+    environment.assert_native()
+    # In the repository's root the checkout shadows the package, and must still find the kernels.
+    assert environment.gradient(cwd=ROOT).stdout.startswith(f"native {ROOT}/jax_deepnorm/")
+
+
+def test_from_git_with_clang(environment):
+    environment.install(f"git+file://{ROOT}", *UNOPTIMISED, CXX=require("clang++"))
+    environment.assert_native()
+
+
+def test_the_cure_for_refused_handlers_builds_against_the_installed_jaxlib(environment):
+    script = """if True:
+        from jax_deepnorm._ffi import modules as e
+        print(e.NATIVE.load().ffi_version == e._jaxlib_ffi_version())
+    """
+    if not list(environment.directory.glob("venv/lib/*/site-packages/_jax_deepnorm_native*")):
+        environment.install(ROOT, *UNOPTIMISED)
+    assert check(environment.python, "-c", script, cwd=ROOT).stdout == "False\n"
+    path = f"{environment.python.parent}:{os.environ['PATH']}"
+    command = f"{REBUILD} {' '.join(UNOPTIMISED)}"
+    check("sh", "-c", command, cwd=ROOT, env=os.environ | {"PATH": path})
+    assert check(environment.python, "-c", script, cwd=ROOT).stdout == "True\n"
+    environment.assert_native()
+
+
+def test_with_no_compiler(environment):
+    environment.install(ROOT, "-C", "wheel.cmake=false", CC="false", CXX="false")
+    done = environment.gradient()
+    assert done.stdout.startswith("jnp ")
+    assert done.stderr.count("RuntimeWarning") == 1 and "C++17 compiler" in done.stderr
+
+
+def test_from_a_wheel(environment, tmp_path):
+    environment.pip("wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT, *UNOPTIMISED)
+    environment.install(*tmp_path.glob("*.whl"))
+    environment.assert_native()
+
+
+def test_cuda_without_nvcc_fails_clearly(environment):
+    with pytest.raises(AssertionError, match="no working nvcc was found"):
+        environment.install(ROOT, *CUDA, CUDACXX=shutil.which("false"))

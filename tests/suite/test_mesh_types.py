@@ -1,0 +1,196 @@
+"""What a type says of a mesh: axes that vary under `shard_map`, and reduced axes."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+
+from jax_deepnorm import deep_norm_fwd
+from jax_deepnorm._rules import primitives
+from jax_deepnorm._rules.signatures import FORWARD, Options
+from tests.support import harness, oracle
+from tests.support.harness import MODES, with_gradients
+from tests.support.meshes import by_rows, make_mesh, put, unsharded
+from tests.support.oracle import mapped
+
+pytestmark = pytest.mark.usefixtures("quick_compile", "four_devices")
+
+CASE = oracle.inputs((4, 24))
+# The kernels see none of this, so one stands for all.
+FEW_BACKENDS = pytest.mark.parametrize("name", ["xla", "cpu"])
+
+
+def pipelined(function, axes, in_specs, out_specs, **options):
+    """The mapped axis is the stage, along mesh axis "a"; each stage splits its rows along "b"."""
+    mesh = make_mesh(AxisType.Auto, AxisType.Auto)
+    local = jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, **options)
+    return jax.vmap(local, axes, spmd_axis_name="a")
+
+
+def stages(norm, axes, **options):
+    return pipelined(norm, axes, by_rows(P("b"))[:4], P("b"), **options)
+
+
+def test_a_shared_beta_is_summed_over_the_stages(implementation):
+    def norm(x, beta):
+        return harness.ours(implementation)(x, x, None, beta)
+
+    function = pipelined(norm, (0, None), (P("b"), P()), P("b"))
+    gradient = jax.grad(lambda *arrays: function(*arrays).sum(), 1)
+    dbeta = harness.run(implementation, gradient, oracle.inputs((2, 4, 8)).x, np.zeros(8, "f"))
+    np.testing.assert_array_equal(dbeta, 8)
+
+
+@FEW_BACKENDS
+@MODES
+def test_every_choice_of_operands_mapped_over_stages(name, options):
+    choices = [axes for axes in itertools.product([None, 0], repeat=4) if 0 in axes]
+
+    def each(over_stages, norm):
+        return lambda cases: [
+            with_gradients(over_stages(norm, axes))(*case)
+            for axes, case in zip(choices, cases, strict=True)
+        ]
+
+    cases = [mapped((*axes, 0), 2, CASE.x.shape) for axes in choices]
+    kernels = harness.kernels_for(name, options.get("save", "inputs"))
+    kernels = ["fwd"] if "forward_mode" in options else kernels
+    results = harness.run(name, each(stages, harness.ours(name, **options)), cases, kernels=kernels)
+    harness.assert_close(results, jax.jit(each(jax.vmap, harness.plain))(cases))
+
+
+def scanned(norm):
+    return lambda x, *rest: jax.lax.scan(lambda h, _: (norm(h, *rest), None), x, length=2)[0]
+
+
+def learned_alpha(norm):
+    return lambda x, gx, gamma, beta: norm(x, gx, gamma, beta, alpha=gamma[0])
+
+
+def with_penalty(norm):
+    def function(*arrays):
+        y, dx, *_ = with_gradients(norm)(*arrays, jnp.cos(arrays[0]))
+        return y + dx
+
+    return function
+
+
+@FEW_BACKENDS
+@pytest.mark.parametrize(
+    "inside",
+    [jax.jit, jax.checkpoint, scanned, learned_alpha, lambda f: jax.vmap(f, (0, 0, None, None))],
+    ids=["jit", "checkpoint", "scan", "learned alpha", "vmap"],
+)
+def test_other_transforms_inside_a_stage(name, inside):
+    """JAX refuses some of these even for plain jnp. There we may raise too, but never be wrong."""
+    axes = (0, None, None, None)
+    arrays = mapped((*axes, 0), 2, CASE.x.shape)
+
+    def pipeline(norm):
+        return with_gradients(stages(inside(norm), axes))
+
+    try:
+        results = harness.run(name, pipeline(harness.ours(name)), *arrays)
+    except (TypeError, ValueError):
+        with pytest.raises((TypeError, ValueError), match=r"vary|V:"):
+            jax.eval_shape(pipeline(harness.plain), *arrays)
+    else:
+        expected = jax.jit(with_gradients(jax.vmap(inside(harness.plain), axes)))(*arrays)
+        harness.assert_close(results, expected)
+
+
+@FEW_BACKENDS
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_second_derivatives_across_stages(name, check_vma):
+    if check_vma and jax.__version_info__ < (0, 9):
+        pytest.skip("JAX cannot batch the sum of a shared parameter's gradient")
+    axes = (0, None, None, None)
+    arrays = mapped((*axes, 0), 2, CASE.x.shape)
+    function = with_gradients(stages(with_penalty(harness.ours(name)), axes, check_vma=check_vma))
+    expected = jax.jit(with_gradients(jax.vmap(with_penalty(harness.plain), axes)))(*arrays)
+    harness.assert_close(harness.run(name, function, *arrays), expected)
+
+
+@FEW_BACKENDS
+def test_the_primitives_across_stages(name):
+    def y(*arrays):
+        return deep_norm_fwd(*arrays, alpha=harness.ALPHA, implementation=name).y
+
+    axes = (None, 0, None, None)
+    arrays = mapped((*axes, 0), 2, CASE.x.shape)
+    results = harness.run(name, with_gradients(stages(y, axes)), *arrays, kernels=["fwd"])
+    harness.assert_close(results, jax.jit(with_gradients(jax.vmap(harness.plain, axes)))(*arrays))
+
+
+def test_abstract_evaluation_refuses_operands_that_vary_differently():
+    def unaligned(*arrays):
+        return primitives.PRIMITIVES[FORWARD].bind(*arrays, options=Options(alpha=1.0))[0]
+
+    with pytest.raises(TypeError, match="must vary over the same shard_map axes"):
+        jax.eval_shape(stages(jax.jit(unaligned), 0), *mapped((0,) * 5, 2, CASE.x.shape)[:4])
+
+
+REDUCED = {
+    "activations": (*[P("a", None, reduced={"b"})] * 2, P(), P()),
+    "everything": (*[P("a", None, reduced={"b"})] * 2, *[P(None, reduced={"b"})] * 2),
+    "parameters": (P("a", None), P("a", None), *[P(None, reduced={"a"})] * 2),
+}
+gradients_of_reduced_arrays = pytest.mark.skipif(
+    jax.__version_info__ < (0, 9), reason="JAX's own gradients of reduced arrays are wrong"
+)
+
+
+@pytest.fixture
+def explicit():
+    with jax.set_mesh(mesh := make_mesh(AxisType.Explicit, AxisType.Explicit)):
+        yield mesh
+
+
+def replicated(array):
+    return (jax.reshard if hasattr(jax, "reshard") else jax.sharding.reshard)(array, P())
+
+
+@pytest.mark.parametrize("which", REDUCED)
+def test_y_keeps_reduced_axes(implementation, explicit, which):
+    arrays = put(explicit, CASE[:4], REDUCED[which])
+    y = harness.run(implementation, harness.ours(implementation), *arrays, kernels=["fwd"])
+    assert jax.typeof(y) == jax.typeof(arrays[0])
+    harness.assert_close(y, harness.plain(*CASE[:4]))
+
+
+@gradients_of_reduced_arrays
+@FEW_BACKENDS
+@pytest.mark.parametrize("which", REDUCED)
+def test_gradients_of_reduced_arrays_are_unreduced(name, explicit, which):
+    def gradients(*arrays):
+        norm = harness.ours(name)
+        y, *cotangents = with_gradients(lambda *a: replicated(norm(*a)))(*arrays, CASE.dy)
+        for cotangent, spec in zip(cotangents, REDUCED[which], strict=True):
+            assert jax.typeof(cotangent).sharding.spec.unreduced == spec.reduced
+        return y, *map(replicated, cotangents)
+
+    results = harness.run(name, gradients, *put(explicit, CASE[:4], REDUCED[which]))
+    harness.assert_close(results, unsharded(CASE))
+
+
+@gradients_of_reduced_arrays
+@FEW_BACKENDS
+def test_reduced_parameters_inside_shard_map(name, explicit):
+    specs = (P("a"), P("a"), P(reduced={"a"}), P())
+    local = jax.shard_map(harness.ours(name), in_specs=specs, out_specs=P("a"))
+    arrays = put(explicit, CASE, (*specs, P("a")))
+    results = harness.run(
+        name, lambda *a: tuple(map(replicated, with_gradients(local)(*a))), *arrays
+    )
+    harness.assert_close(results, unsharded(CASE))
+
+
+@pytest.mark.skipif(jax.__version_info__ >= (0, 9), reason="newer versions give the gradient")
+def test_old_jax_refuses_gradients_of_reduced_arrays(explicit):
+    x = put(explicit, [CASE.x], REDUCED["activations"][:1])[0]
+    with pytest.raises(TypeError, match=r"Upgrade to jax 0\.9"):
+        jax.vjp(lambda x: harness.ours(None)(x, x), x)

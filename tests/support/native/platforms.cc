@@ -1,0 +1,100 @@
+// Handlers for XLA's CPU platform that pose as another platform, and call our real handlers for it.
+#include <cstring>
+#include <deque>
+
+#include "common/handlers.h"
+#include "npu_memory.h"
+
+namespace {
+
+using namespace deepnorm;
+
+thread_local void* current_stream;
+
+// The same call, but with a stream to ask for.
+XLA_FFI_Error* CallWithStream(XLA_FFI_Handler* handler, XLA_FFI_CallFrame frame, void* stream) {
+  XLA_FFI_Api api = *frame.api;
+  api.XLA_FFI_Stream_Get = [](XLA_FFI_Stream_Get_Args* args) -> XLA_FFI_Error* {
+    return args->stream = current_stream, nullptr;
+  };
+  api.XLA_FFI_DeviceOrdinal_Get = [](XLA_FFI_DeviceOrdinal_Get_Args* args) -> XLA_FFI_Error* {
+    return args->device_ordinal = ascend::OffloadDeviceId(), nullptr;
+  };
+  current_stream = stream;
+  frame.api = &api;
+  return handler(&frame);
+}
+
+// XLA asks for a handler's version and traits when it is registered.
+bool AsksForMetadata(const XLA_FFI_CallFrame* frame) {
+  return frame->extension_start && frame->extension_start->type == XLA_FFI_Extension_Metadata;
+}
+
+size_t Bytes(const XLA_FFI_Buffer& buffer) { return ffi::AnyBuffer(&buffer).size_bytes(); }
+
+template <int kIndex>
+XLA_FFI_Error* OnFakeGpu(XLA_FFI_CallFrame* frame) {
+  XLA_FFI_Handler* handler = CudaHandlers()[kIndex].function;
+  if (AsksForMetadata(frame)) return handler(frame);
+  for (int64_t i = 0; i < frame->rets.size; ++i) {  // Poison, to show what goes unwritten.
+    const auto& result = *static_cast<XLA_FFI_Buffer*>(frame->rets.rets[i]);
+    if (Bytes(result)) std::memset(result.data, 0xff, Bytes(result));
+  }
+  return CallWithStream(handler, *frame, frame);
+}
+
+template <int kIndex>
+XLA_FFI_Error* OnNpu(XLA_FFI_CallFrame* original) {
+  XLA_FFI_Handler* handler = AscendResidentHandlers()[kIndex].function;
+  if (AsksForMetadata(original)) return handler(original);
+  XLA_FFI_CallFrame frame = *original;
+  NpuMemory npu(ascend::OffloadDeviceId());
+  std::deque<XLA_FFI_Buffer> buffers;
+  const auto to_device = [&](void** list, int64_t size, auto mirror) {
+    std::vector<void*> moved;
+    for (int64_t i = 0; i < size; ++i) {
+      XLA_FFI_Buffer& buffer = buffers.emplace_back(*static_cast<XLA_FFI_Buffer*>(list[i]));
+      if (Bytes(buffer)) buffer.data = (npu.*mirror)(buffer.data, Bytes(buffer));
+      moved.push_back(&buffer);
+    }
+    return moved;
+  };
+  std::vector<void*> operands = to_device(frame.args.args, frame.args.size, &NpuMemory::Operand);
+  std::vector<void*> results = to_device(frame.rets.rets, frame.rets.size, &NpuMemory::Result);
+  frame.args.args = operands.data();
+  frame.rets.rets = results.data();
+  XLA_FFI_Error* error = CallWithStream(handler, frame, npu.stream());
+  if (!error) npu.Download();
+  return error;
+}
+
+// Accepts any call and writes nothing, as some plugins do.
+XLA_FFI_Error* Dropped(XLA_FFI_CallFrame* frame) {
+  return AsksForMetadata(frame) ? OnNpu<0>(frame) : nullptr;
+}
+
+// Claims an FFI version that no runtime knows.
+XLA_FFI_Error* FromTheFuture(XLA_FFI_CallFrame* frame) {
+  XLA_FFI_Error* error = Dropped(frame);
+  if (AsksForMetadata(frame)) {
+    auto* extension = reinterpret_cast<XLA_FFI_Metadata_Extension*>(frame->extension_start);
+    extension->metadata->api_version.minor_version = 999;
+  }
+  return error;
+}
+
+}  // namespace
+
+#define EXPORT(name, handler)                                            \
+  extern "C" __attribute__((visibility("default"))) XLA_FFI_Error* name( \
+      XLA_FFI_CallFrame* frame) {                                        \
+    return handler(frame);                                               \
+  }
+
+EXPORT(cuda_fwd, OnFakeGpu<0>)
+EXPORT(cuda_bwd, OnFakeGpu<1>)
+EXPORT(cuda_bwd_from_output, OnFakeGpu<2>)
+EXPORT(resident_fwd, OnNpu<0>)
+EXPORT(resident_bwd, OnNpu<1>)
+EXPORT(dropped, Dropped)
+EXPORT(from_the_future, FromTheFuture)

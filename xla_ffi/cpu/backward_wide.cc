@@ -1,0 +1,73 @@
+// The backward of a few very wide rows, which reads them twice: see kMinWidthByColumns in
+// launch.cc.
+#include "cpu/gradients.h"
+#include "cpu/kernels.h"
+
+namespace deepnorm::cpu::DEEPNORM_ISA {
+namespace {
+
+template <class X, class Source>
+__attribute__((flatten)) RowMeans MeansOfRow(const Backward& call, int64_t row, Source source) {
+  const X* dy = Row<X>(call.dy, row, call.width);
+  const float* gamma = Row<float>(call.gamma, row / call.rows, call.width);
+  const auto normalised = source(row);
+  const Sums sums =
+      SumAlongRow(call.width, [=](int64_t i, auto lanes, Floats& sum_t, Floats& sum_tn) {
+        const Floats t = Load(dy + i, lanes) * Load(gamma + i, lanes);
+        sum_t += t;
+        sum_tn = MulAdd(t, ZeroPastEnd(normalised(i, lanes), lanes), sum_tn);
+      });
+  return {static_cast<float>(sums.first / call.width),
+          static_cast<float>(sums.second / call.width)};
+}
+
+// Never streamed: among the ordinary stores to dbeta and dgamma, that is several times slower.
+template <class X, class Gx, class Source>
+__attribute__((flatten)) void BackwardColumns(const Backward& call, ColumnRange columns,
+                                              Source source, const RowMeans* means) {
+  const int64_t width = call.width, count = columns.end - columns.begin;
+  const float alpha = call.alpha;
+  const float* gamma = Row<float>(call.gamma, columns.group, width);
+  float* dbeta = Row<float>(call.dbeta, columns.group, width);
+  float* dgamma = Row<float>(call.dgamma, columns.group, width);
+  std::memset(dbeta + columns.begin, 0, count * sizeof(float));
+  std::memset(dgamma + columns.begin, 0, count * sizeof(float));
+
+  for (int64_t row = columns.group * call.rows; row < (columns.group + 1) * call.rows; ++row) {
+    const X* dy_row = Row<X>(call.dy, row, width);
+    X* dx = Row<X>(call.dx, row, width);
+    Gx* dgx = Row<Gx>(call.dgx, row, width);
+    const auto normalised = source(row);
+    const float rstd = call.rstd[row], offset = means[row].t;
+    const Floats slope = Splat(-means[row].tn);
+    ForEachVector(count, false, [=](int64_t i, auto lanes) {
+      i += columns.begin;
+      const Floats n = normalised(i, lanes), dy = Load(dy_row + i, lanes);
+      const Floats dh = MulAdd(n, slope, dy * Load(gamma + i, lanes) - offset) * rstd;
+      Store(dbeta + i, Load(dbeta + i, lanes) + dy, lanes);
+      Store(dgamma + i, MulAdd(dy, n, Load(dgamma + i, lanes)), lanes);
+      Store(dx + i, dh * alpha, lanes);
+      Store(dgx + i, dh, lanes);
+    });
+  }
+}
+
+}  // namespace
+
+RowMeans RunRowMeans(const Backward& call, int64_t row) {
+  const int64_t group = row / call.rows;
+  RowMeans means;
+  WithSource(call, group, InverseGamma(call, group), [&](auto x, auto, auto source) {
+    means = MeansOfRow<decltype(x)>(call, row, source);
+  });
+  return means;
+}
+
+void RunBackwardColumns(const Backward& call, ColumnRange columns, const RowMeans* means) {
+  WithSource(call, columns.group, InverseGamma(call, columns.group),
+             [&](auto x, auto gx, auto source) {
+               BackwardColumns<decltype(x), decltype(gx)>(call, columns, source, means);
+             });
+}
+
+}  // namespace deepnorm::cpu::DEEPNORM_ISA

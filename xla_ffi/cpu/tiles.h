@@ -1,0 +1,61 @@
+// How the kernels move rows through the cache.
+//
+// The first pass over a row leaves what later passes need in scratch, so each array crosses memory
+// once. A tile of narrow rows goes through each pass together, so that one row's horizontal sums
+// and square root overlap with its neighbours'. The later passes prefetch the next tile, which
+// keeps memory busy while they compute.
+#pragma once
+
+#include "cpu/dispatch.h"
+#include "cpu/rows.h"
+
+namespace deepnorm::cpu {
+namespace {
+
+constexpr int64_t kMaxTileRows = 16;
+
+// A wider row would leave the cache again before its turn came.
+constexpr int64_t kMaxPrefetchWidth = 1 << 15;
+
+// Past this much traffic, the outputs would not stay in cache for their reader anyway.
+constexpr int64_t kMinStreamedBytes = 12 << 20;
+
+constexpr int64_t Min(int64_t a, int64_t b) { return a < b ? a : b; }
+
+struct Tiling {
+  explicit Tiling(int64_t width)
+      : stride((width + kLanes - 1) / kLanes * kLanes),
+        rows(Min(kMaxTileRows, LineFloats(width) / stride)) {}
+  int64_t stride, rows;
+};
+
+template <class T>
+const T* Row(const void* array, int64_t row, int64_t width) {
+  return static_cast<const T*>(array) + row * width;
+}
+
+template <class T>
+T* Row(void* array, int64_t row, int64_t width) {
+  return static_cast<T*>(array) + row * width;
+}
+
+// Returns a function that prefetches a column of `row`, if there is such a row.
+template <class T>
+auto Prefetcher(const Call& call, const void* array, int64_t row) {
+  const bool wanted = array && row < call.groups * call.rows && call.width <= kMaxPrefetchWidth;
+  const T* from = wanted ? Row<T>(array, row, call.width) : nullptr;
+  return [from](int64_t i) {
+    if (from) __builtin_prefetch(from + i);
+  };
+}
+
+// A streaming store saves reading the line that it overwrites, but must fill the whole line.
+template <class T>
+bool ShouldStream(const Call& call, int64_t arrays, const void* output) {
+  const int64_t row_bytes = call.width * sizeof(T);
+  return arrays * call.groups * call.rows * row_bytes >= kMinStreamedBytes && row_bytes % 64 == 0 &&
+         reinterpret_cast<uintptr_t>(output) % 64 == 0;
+}
+
+}  // namespace
+}  // namespace deepnorm::cpu
