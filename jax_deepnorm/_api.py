@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -9,10 +10,18 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_deepnorm import _backends, _checks
+from jax_deepnorm import _backends, _checks, _operands
 from jax_deepnorm._backends import Implementation
-from jax_deepnorm._rules import meshes, primitives, vjp
-from jax_deepnorm._rules.signatures import BACKWARD, FORWARD, Arrays, Options, Save, compute_dtype
+from jax_deepnorm._rules import dropout, meshes, primitives, vjp
+from jax_deepnorm._rules.signatures import (
+    BACKWARD,
+    BARE_SUMS,
+    FORWARD,
+    Arrays,
+    Options,
+    Save,
+    compute_dtype,
+)
 
 
 class Forward(NamedTuple):
@@ -36,13 +45,17 @@ def deep_norm(
     *,
     alpha: ArrayLike,
     epsilon: float = 1e-6,
+    branch_bias: ArrayLike | None = None,
+    branch_scale: ArrayLike | None = None,
+    dropout_rate: float = 0.0,
+    dropout_key: ArrayLike | None = None,
     implementation: Implementation | None = None,
     save: Save = "inputs",
     forward_mode: bool = False,
 ) -> Array:
     """`LayerNorm(alpha*x + gx)`, the residual connection of DeepNet (arXiv 2203.00555).
 
-        h = alpha*x + gx
+        h = alpha*x + dropout(gx + branch_bias) * branch_scale
         y = (h - mean(h)) / sqrt(var(h) + epsilon) * gamma + beta
 
     Args:
@@ -52,8 +65,14 @@ def deep_norm(
             if beta is `None` too, the last axis is normalised.
         beta: The shift, with gamma's shape. `None` means zeros.
         alpha: The residual's weight; see `jax_deepnorm.deepnet`. A Python or NumPy number is
-            static. A JAX scalar may be traced, and gets its gradient.
+            static. A JAX scalar, or an array of gamma's shape, may be traced and gets its gradient.
         epsilon: Added to the variance.
+        branch_bias: The bias of the sublayer's last Dense, with gamma's shape.
+        branch_scale: A number, or an array that broadcasts to x's shape. A scalar and gamma's
+            shape are fused; any other is multiplied in jnp.
+        dropout_rate: The static share of the branch to drop, from 0 to 1. What is kept is divided
+            by `1 - dropout_rate`.
+        dropout_key: A JAX key, needed if the rate is above 0. `dropout_mask` gives its mask.
         implementation: The backend, which then runs or raises. `None` takes the best one for
             each platform.
         save: What the backward keeps. "output" keeps y instead of x and gx, and loses accuracy
@@ -65,13 +84,37 @@ def deep_norm(
         y, with x's shape and dtype. The arithmetic is float32, or float64 if any array is.
     """
     _checks.save(save, forward_mode)
-    arrays, options = _check_options(
-        _check_forward(x, gx, gamma, beta), alpha, implementation, epsilon
-    )
-    y: Array = _deep_norm(
-        arrays, dataclasses.replace(options, save=save, forward_mode=bool(forward_mode))
-    )
+    arrays = _check_forward(x, gx, gamma, beta) | _checks.given(branch_bias=branch_bias)
+    factors = {"alpha": alpha} | ({} if branch_scale is None else {"branch_scale": branch_scale})
+    arrays, options = _check_options(arrays, factors, implementation, epsilon, dropout_rate)
+    features = _checks.feature_shape(arrays)
+    for name in ("branch_bias", "alpha"):
+        if name in arrays and (name != "alpha" or arrays[name].ndim):
+            _checks.one_for_each_feature(name, arrays[name], features)
+    if "branch_scale" in arrays:
+        _checks.broadcasts("branch_scale", arrays["branch_scale"], arrays["x"])
+    if options.threshold:
+        _checks.mask_shape(arrays["x"].shape, len(features))
+        arrays["dropout_key"] = _checks.key_words("dropout_key", dropout_key)
+    options = dataclasses.replace(options, save=save, forward_mode=bool(forward_mode))
+    y: Array = _deep_norm(arrays, options)
     return y
+
+
+def dropout_mask(
+    key: ArrayLike, rate: float, shape: Sequence[int], *, feature_ndim: int = 1
+) -> Array:
+    """True where `deep_norm` keeps an element, given this `dropout_key` and `dropout_rate`.
+
+    `shape` is x's, and `feature_ndim` counts its normalised axes. The bits are the same for every
+    backend, dtype and sharding, and in every release.
+    """
+    threshold = dropout.threshold(_checks.rate("rate", rate))
+    shape = _checks.mask_shape(shape, feature_ndim)
+    if not threshold:
+        return jnp.ones(shape, bool)
+    keep: Array = _dropout_mask(_checks.key_words("key", key), threshold, shape, int(feature_ndim))
+    return keep
 
 
 def deep_norm_fwd(
@@ -89,7 +132,9 @@ def deep_norm_fwd(
     mean and rstd are float32, with 1 in place of each normalised axis.
     """
     arrays = _check_forward(x, gx, gamma, beta)
-    return Forward(**_deep_norm_fwd(*_check_options(arrays, alpha, implementation, epsilon)))
+    _checks.scalar("alpha", alpha)
+    checked = _check_options(arrays, {"alpha": alpha}, implementation, epsilon)
+    return Forward(**_deep_norm_fwd(*checked))
 
 
 def deep_norm_grad(
@@ -115,12 +160,13 @@ def deep_norm_grad(
     arrays = _checks.arrays(dy=dy, x=x, gx=gx, mean=mean, rstd=rstd) | _checks.given(gamma=gamma)
     _checks.same_shape(arrays, "dy", "gx")
     _checks.statistics_shape(arrays)
-    return Gradients(**_deep_norm_grad(*_check_options(arrays, alpha, implementation)))
+    _checks.scalar("alpha", alpha)
+    return Gradients(**_deep_norm_grad(*_check_options(arrays, {"alpha": alpha}, implementation)))
 
 
 def _check_forward(
     x: ArrayLike, gx: ArrayLike, gamma: ArrayLike | None, beta: ArrayLike | None
-) -> Arrays:
+) -> dict[str, Array]:
     arrays = _checks.arrays(x=x, gx=gx) | _checks.given(gamma=gamma, beta=beta)
     _checks.same_shape(arrays, "gx")
     _checks.feature_shape(arrays)
@@ -128,54 +174,56 @@ def _check_forward(
 
 
 def _check_options(
-    arrays: Arrays, alpha: ArrayLike, implementation: str | None, epsilon: float = 0.0
-) -> tuple[Arrays, Options]:
-    """A JAX alpha cannot be static, so it joins the arrays and is later multiplied into x."""
-    arrays = _checks.weak_types_yield(arrays)
-    dtype = compute_dtype(arrays.values())
-    if not isinstance(checked := _checks.alpha(alpha, dtype), float):
-        arrays, checked = {**arrays, "alpha": checked}, 1.0
-    implementation = _backends.resolve(implementation, dtype)
-    return arrays, Options(checked, implementation, _checks.epsilon(epsilon, dtype))
-
-
-def _scaled(array: Array, arrays: Arrays) -> Array:
-    if "alpha" not in arrays:
-        return array
-    dtype = compute_dtype(other for name, other in arrays.items() if name != "alpha")
-    return arrays["alpha"].astype(dtype) * array.astype(dtype)
-
-
-def _operands(arrays: Arrays) -> Arrays:
-    others = {name: array for name, array in arrays.items() if name != "alpha"}
-    return others | {"x": _scaled(arrays["x"], arrays)}
-
-
-def _forward_operands(arrays: Arrays) -> Arrays:
-    features, dtype = _checks.feature_shape(arrays), arrays["x"].dtype
-    defaults = {"gamma": jnp.ones, "beta": jnp.zeros}
-    missing = {name: fill(features, dtype) for name, fill in defaults.items() if name not in arrays}
-    return meshes.align(FORWARD, {**_operands(arrays), **missing})
+    arrays: Arrays,
+    factors: Mapping[str, ArrayLike],
+    implementation: str | None,
+    epsilon: float = 0.0,
+    dropout_rate: float = 0.0,
+) -> tuple[dict[str, Array], Options]:
+    """A factor that is not static joins the arrays. A scalar one has no say in their dtype."""
+    shaped = {name: value for name, value in factors.items() if getattr(value, "shape", ())}
+    arrays = dict(_checks.weak_types_yield({**arrays, **_checks.arrays(**shaped)}))
+    dtype, static = compute_dtype(arrays.values()), {"alpha": 1.0, "branch_scale": 1.0}
+    for name in factors.keys() - shaped.keys():
+        if isinstance(factor := _checks.scalar_factor(name, factors[name], dtype), float):
+            static[name] = factor
+        else:
+            arrays[name] = factor
+    rate = _checks.rate("dropout_rate", dropout_rate)
+    gain = static["branch_scale"] / (1 - rate if rate < 1 else 1)
+    return arrays, Options(
+        static["alpha"],
+        _backends.resolve(implementation, dtype),
+        _checks.epsilon(epsilon, dtype),
+        _checks.finite("branch_scale / (1 - dropout_rate)", gain, dtype),
+        dropout.threshold(rate),
+    )
 
 
 # These are jitted so that an eager call is one dispatch; inside a trace they leave no mark.
 @functools.partial(jax.jit, static_argnums=1, inline=True)
 def _deep_norm(arrays: Arrays, options: Options) -> Array:
-    return meshes.like(vjp.output(_forward_operands(arrays), options), arrays["x"])
+    operands = _operands.complete(FORWARD, arrays, _checks.feature_shape(arrays))
+    return meshes.like(vjp.output(operands, options), arrays["x"])
 
 
 @functools.partial(jax.jit, static_argnums=1, inline=True)
 def _deep_norm_fwd(arrays: Arrays, options: Options) -> Arrays:
-    results = primitives.bind(FORWARD, _forward_operands(arrays), options)
+    operands = _operands.complete(FORWARD, arrays, _checks.feature_shape(arrays))
+    results = primitives.bind(FORWARD, operands, options)
     return results | {"y": meshes.like(results["y"], arrays["x"])}
 
 
 @functools.partial(jax.jit, static_argnums=1, inline=True)
 def _deep_norm_grad(arrays: Arrays, options: Options) -> Arrays:
-    if "gamma" not in arrays:
-        arrays = {**arrays, "gamma": jnp.ones(_checks.normalised_shape(arrays), arrays["x"].dtype)}
-    results = primitives.bind(BACKWARD, meshes.align(BACKWARD, _operands(arrays)), options)
-    return results | {
-        "dx": meshes.like(_scaled(results["dx"], arrays), arrays["x"]),
-        "dgx": meshes.like(results["dgx"], arrays["gx"]),
-    }
+    operands = _operands.complete(BACKWARD, arrays, _checks.normalised_shape(arrays))
+    results = primitives.bind(BACKWARD, operands, options, BARE_SUMS)
+    return results | {f"d{n}": meshes.like(results[f"d{n}"], arrays[n]) for n in ("x", "gx")}
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3), inline=True)
+def _dropout_mask(
+    key_words: Array, threshold: int, shape: tuple[int, ...], feature_ndim: int
+) -> Array:
+    row_key = dropout.row_keys(key_words, _operands.row_numbers(shape, feature_ndim))
+    return dropout.keep(row_key, shape[-feature_ndim:], threshold)

@@ -1,6 +1,8 @@
 """Checks of the public functions' arguments. Each error gives the rule, the values and a fix."""
 
+import math
 import numbers
+from collections.abc import Sequence
 from typing import SupportsFloat, cast
 
 import jax
@@ -96,13 +98,33 @@ def statistics_shape(arrays: Arrays) -> None:
             )
 
 
-def _check_scalar(name: str, value: object) -> None:
+def one_for_each_feature(name: str, value: Array, features: tuple[int, ...]) -> None:
+    if value.shape != features:
+        raise ValueError(
+            f"{name} must have the shape {features} of the normalised axes, got {value.shape}. "
+            f"Use jax.vmap to give each example its own {name}."
+        )
+
+
+def broadcasts(name: str, value: Array, x: Array) -> None:
+    pairs = zip(reversed(value.shape), reversed(x.shape), strict=False)
+    if value.ndim > x.ndim or any(size not in (1, full) for size, full in pairs):
+        raise ValueError(
+            f"{name} must broadcast to x's shape {x.shape}, got {value.shape}. For one value in "
+            f"each example, give it the shape {(*x.shape[:1], *[1] * (x.ndim - 1))}."
+        )
+
+
+def scalar(name: str, value: object) -> None:
+    if shape := getattr(value, "shape", ()):
+        raise ValueError(
+            f"{name} must be a scalar, got shape {shape}. "
+            "To use several values, loop over them with jax.lax.scan."
+        )
+
+
+def _real(name: str, value: object) -> None:
     if isinstance(value, Array | np.ndarray | np.generic):
-        if value.ndim != 0:
-            raise ValueError(
-                f"{name} must be a scalar, got shape {value.shape}. "
-                "To use several values, loop over them with jax.lax.scan."
-            )
         real = jnp.issubdtype(value.dtype, jnp.floating) or jnp.issubdtype(value.dtype, jnp.integer)
     else:
         real = isinstance(value, numbers.Real) and not isinstance(value, bool)
@@ -120,27 +142,78 @@ def finite(name: str, value: SupportsFloat, dtype: DType) -> float:
     return number
 
 
-def alpha(value: ArrayLike, dtype: DType) -> float | Array:
+def scalar_factor(name: str, value: ArrayLike, dtype: DType) -> float | Array:
     """A float if it is static, and otherwise the JAX scalar."""
     if hasattr(value, "__jax_array__") and not isinstance(value, Array):
         value = jnp.asarray(value)
-    _check_scalar("alpha", value)
+    _real(name, value)
     if isinstance(value, jax.core.Tracer):
         return value
-    number = finite("alpha", cast(SupportsFloat, value), dtype)
+    number = finite(name, cast(SupportsFloat, value), dtype)
     return value if isinstance(value, Array) else number
 
 
-def epsilon(value: float, dtype: DType) -> float:
+def _static(name: str, value: float, dtype: DType) -> float:
     if isinstance(value, jax.core.Tracer):
         raise TypeError(
-            "epsilon must be known at trace time, got a traced value. "
+            f"{name} must be known at trace time, got a traced value. "
             "Pass a Python number, or list it in jax.jit's static_argnames."
         )
-    _check_scalar("epsilon", value)
-    if (number := finite("epsilon", value, dtype)) < 0:
+    scalar(name, value)
+    _real(name, value)
+    return finite(name, value, dtype)
+
+
+def epsilon(value: float, dtype: DType) -> float:
+    if (number := _static("epsilon", value, dtype)) < 0:
         raise ValueError(f"epsilon must not be negative, got {number}. The default is 1e-6.")
     return number
+
+
+def rate(name: str, value: float) -> float:
+    if not 0 <= (number := _static(name, value, np.dtype(np.float64))) <= 1:
+        raise ValueError(f"{name} must be from 0 to 1, got {number}. It is the share to drop.")
+    return number
+
+
+def key_words(name: str, key: ArrayLike | None) -> Array:
+    """The data of one typed or raw key."""
+    if key is None:
+        raise ValueError(
+            f"dropout needs a {name}, such as jax.random.key(0), got None. "
+            "To turn dropout off, pass a rate of 0."
+        )
+    typed = isinstance(key, Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
+    if not isinstance(key, Array | np.ndarray) or not (typed or key.dtype == np.uint32):
+        found = getattr(key, "dtype", type(key).__name__)
+        raise TypeError(f"{name} must be a JAX key, such as jax.random.key(0), got {found}.")
+    if key.shape not in ([()] if typed else [(2,), (4,)]):
+        raise ValueError(
+            f"{name} must be a single key, got shape {key.shape}. "
+            "Use jax.vmap to give each example its own."
+        )
+    return jax.random.key_data(key) if typed else jnp.asarray(key)
+
+
+def mask_shape(shape: Sequence[int], feature_ndim: int) -> tuple[int, ...]:
+    if not isinstance(shape, Sequence) or not all(
+        jax.export.is_symbolic_dim(size) or (isinstance(size, numbers.Integral) and size >= 0)
+        for size in shape
+    ):
+        raise TypeError(f"shape must be a sequence of sizes, such as x.shape, got {shape!r}.")
+    if not isinstance(feature_ndim, numbers.Integral) or not 1 <= feature_ndim <= len(shape):
+        raise ValueError(
+            f"feature_ndim must count the normalised axes of the shape {shape}, from 1 to "
+            f"{len(shape)}; got {feature_ndim!r}."
+        )
+    shape = tuple(size if jax.export.is_symbolic_dim(size) else int(size) for size in shape)
+    for count in (math.prod(shape[:-feature_ndim]), math.prod(shape[-feature_ndim:])):
+        if isinstance(count, int) and count >= 2**32:
+            raise ValueError(
+                f"dropout needs fewer than 2^32 rows and columns, got the shape {shape}. "
+                "Split the call, and its key."
+            )
+    return shape
 
 
 def save(value: str, forward_mode: bool) -> None:

@@ -12,7 +12,15 @@ from jax_deepnorm._backends.native import FLOAT32, DTypes, NativeBackend, common
 from jax_deepnorm._ffi import modules
 from jax_deepnorm._ffi.grouping import Grouping
 from jax_deepnorm._ffi.modules import NATIVE, Handlers, Unavailable
-from jax_deepnorm._rules.signatures import BACKWARD, FORWARD, Arrays, Element, Options, Signature
+from jax_deepnorm._rules.signatures import (
+    BACKWARD,
+    BARE_SUMS,
+    FORWARD,
+    Arrays,
+    Element,
+    Options,
+    Signature,
+)
 
 # Each plugin's JAX platform, and the name under which it takes handlers.
 _PLUGINS = {"npu": "npu", "ascend": "ASCEND"}
@@ -71,7 +79,7 @@ def _card(platform: str) -> tuple[int, str]:
 
 def _probe(platform: str) -> str:
     """What went wrong when both operators ran on a known problem, or ""."""
-    options = Options(known_answer.ALPHA, epsilon=known_answer.EPSILON)
+    options = Options(known_answer.ALPHA, epsilon=known_answer.EPSILON, present=BARE_SUMS)
 
     def run(signature: Signature, arrays: Arrays) -> Arrays:
         types = {name: jax.typeof(array) for name, array in arrays.items()}

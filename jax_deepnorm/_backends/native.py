@@ -5,16 +5,22 @@ from collections.abc import Mapping
 import jax
 import numpy as np
 
+from jax_deepnorm._backends import composed
 from jax_deepnorm._backends.base import Backend, Call, Plan, Refused
 from jax_deepnorm._backends.xla import Xla
 from jax_deepnorm._ffi.custom_call import CustomCall
 from jax_deepnorm._ffi.grouping import Grouping, Shape
 from jax_deepnorm._ffi.modules import target_name
-from jax_deepnorm._rules.signatures import FORWARD, SIGNATURES, DType, Element
+from jax_deepnorm._rules.signatures import BARE_SUMS, FORWARD, SIGNATURES, DType, Element
 
 FLOAT32: DType = np.dtype(np.float32)
 
-DTypes = Mapping[Element, DType]
+DTypes = Mapping[Element, np.dtype[np.number]]
+
+BLOCK_TARGETS = (
+    "fwd_block",
+    "bwd_block",
+)  # These take every call, and are told its buffers' names.
 
 
 def common_dtype(call: Call, *elements: Element) -> DType:
@@ -24,14 +30,40 @@ def common_dtype(call: Call, *elements: Element) -> DType:
     return found.pop() if len(found) == 1 else FLOAT32
 
 
+def _has_fixed_target(call: Call) -> bool:
+    sums = call.signature.name == FORWARD.name or call.options.present >= BARE_SUMS
+    return sums and not call.options.has_block
+
+
+def _target_and_attributes(call: Call) -> tuple[str, dict[str, np.generic | str]]:
+    """As xla_ffi/common/buffers.h binds them."""
+    signature, options = call.signature, call.options
+    forward = signature.name == FORWARD.name
+    attributes: dict[str, np.generic | str] = {"alpha": np.float32(options.alpha)}
+    if forward:
+        attributes["epsilon"] = np.float32(options.epsilon)
+    if _has_fixed_target(call):
+        return signature.name, attributes
+    names = (
+        " ".join(slot.name for slot in side) for side in (signature.operands, signature.results)
+    )
+    return BLOCK_TARGETS[0 if forward else 1], attributes | {
+        "buffers": " -> ".join(names),
+        "gain": np.float32(options.gain),
+        "threshold": np.int32(options.threshold),
+    }
+
+
 class NativeBackend(Backend):
-    targets = tuple(signature.name for signature in SIGNATURES)  # Any other runs in jnp.
+    # An operation that has no target runs in jnp. Without BLOCK_TARGETS, the block's options do.
+    targets = tuple(signature.name for signature in SIGNATURES)
 
     def dtypes(self, call: Call) -> DTypes:
         """Ours take one dtype for the activations, or a float32 stream with any branch."""
         return dict.fromkeys(Element, FLOAT32) | {
             Element.STREAM: common_dtype(call, Element.STREAM, Element.BRANCH),
             Element.BRANCH: common_dtype(call, Element.BRANCH),
+            Element.BITS: np.dtype(np.uint32),
         }
 
     def refusal(self, call: Call, grouping: Grouping) -> str:
@@ -46,7 +78,9 @@ class NativeBackend(Backend):
         empty = 0 in call.operands[call.signature.stream].shape
         if empty or call.signature.name not in self.targets:
             return Xla().plan(call)
-        return self.custom_call(call)
+        if _has_fixed_target(call) or BLOCK_TARGETS[0] in self.targets:
+            return self.custom_call(call)
+        return composed.plan(call, self.custom_call)
 
     def custom_call(self, call: Call) -> CustomCall:
         signature, options = call.signature, call.options
@@ -59,11 +93,9 @@ class NativeBackend(Backend):
         grouping = Grouping.of(x, group_ndim, feature_ndim, call.devices)
         if reason := self.refusal(call, grouping):
             raise Refused(reason)
-        attributes = {"alpha": np.float32(options.alpha)}
-        if signature.name == FORWARD.name:
-            attributes["epsilon"] = np.float32(options.epsilon)
+        target, attributes = _target_and_attributes(call)
         return CustomCall(
-            target_name(self.name, signature.name),
+            target_name(self.name, target),
             signature,
             options,
             attributes,

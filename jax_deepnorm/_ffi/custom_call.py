@@ -15,7 +15,7 @@ from jax.interpreters import mlir
 
 from jax_deepnorm._ffi.grouping import Grouping, Shape
 from jax_deepnorm._rules import formulas, meshes
-from jax_deepnorm._rules.signatures import Arrays, DType, Element, Options, Signature
+from jax_deepnorm._rules.signatures import Arrays, Element, Options, Signature
 
 _EXPORT_ADVICE = "export with disabled_checks=jax_deepnorm.export_checks()"
 
@@ -25,8 +25,10 @@ class CustomCall:
     target: str
     signature: Signature  # Only the slots in use.
     options: Options
-    attributes: Mapping[str, np.generic] = dataclasses.field(hash=False)
-    dtypes: Mapping[Element, DType] = dataclasses.field(hash=False)  # As the handler takes them.
+    attributes: Mapping[str, np.generic | str] = dataclasses.field(hash=False)
+    dtypes: Mapping[Element, np.dtype[np.number]] = dataclasses.field(
+        hash=False
+    )  # As the handler takes them.
     grouping: Grouping
     workspace: Shape | None = None  # A last, float32 result that only the handler uses.
     for_export: bool = False

@@ -72,9 +72,12 @@ class Grouping:
         return self.parameter[-1]
 
     def shape(self, role: Role) -> Shape:
-        if role is Role.STATISTIC:
-            return (*self.activation[:-1], 1)
-        return self.parameter if role is Role.PARAMETER else self.activation
+        return {
+            Role.ACTIVATION: self.activation,
+            Role.PARAMETER: self.parameter,
+            Role.STATISTIC: (*self.activation[:-1], 1),
+            Role.ROW_KEY: (*self.activation[:-1], 2),
+        }[role]
 
     def _copy_axes(self, role: Role) -> tuple[int, ...]:
         if role is not Role.PARAMETER or self.group_ndim is None:

@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
+from jax_deepnorm._rules import dropout
 from jax_deepnorm._rules.signatures import (
     BACKWARD,
     BACKWARD_FROM_OUTPUT,
@@ -36,7 +37,8 @@ class Axes:
         self.dtype = compute_dtype(arrays.values())
         self.rows = tuple(range(group_ndim, first_feature))
         self.features = tuple(range(first_feature, x.ndim))
-        self.width = jax.core.max_dim(math.prod(x.shape[first_feature:]), 1)
+        self.feature_shape = x.shape[first_feature:]
+        self.width = jax.core.max_dim(math.prod(self.feature_shape), 1)
 
     def per_element(self, total: Array) -> Array:
         return total / jnp.asarray(self.width, total.dtype)
@@ -61,12 +63,43 @@ def _sealed(array: Array) -> Array:
     return jnp.where(array == array, array, -array)
 
 
+def _alpha(arrays: Arrays, options: Options, axes: Axes) -> Array | float:
+    return axes.per_row(arrays["alpha"]) if "alpha" in arrays else options.alpha
+
+
+def _dropped(array: Array, arrays: Arrays, options: Options, axes: Axes) -> Array:
+    if "row_key" not in arrays:
+        return array
+    keep = dropout.keep(arrays["row_key"], axes.feature_shape, options.threshold)
+    return jnp.where(keep, array, 0)
+
+
+def _unscaled_branch(gx: Array, arrays: Arrays, options: Options, axes: Axes) -> Array:
+    biased = gx + axes.per_row(arrays["branch_bias"]) if "branch_bias" in arrays else gx
+    return _dropped(biased, arrays, options, axes)
+
+
+def _scaled(array: Array, arrays: Arrays, options: Options, axes: Axes) -> Array:
+    array = array if options.gain == 1 else array * options.gain
+    return array * axes.per_row(arrays["branch_scale"]) if "branch_scale" in arrays else array
+
+
+def terms(
+    arrays: Arrays, options: Options, axes: Axes, widen: Widen = widen
+) -> tuple[Array, Array]:
+    """The stream and the branch, whose sum is h."""
+    x, gx = (widen(arrays[name], axes.dtype) for name in ("x", "gx"))
+    branch = _scaled(_unscaled_branch(gx, arrays, options, axes), arrays, options, axes)
+    return _alpha(arrays, options, axes) * x, branch
+
+
 def residual_sum(arrays: Arrays, options: Options, axes: Axes, widen: Widen = widen) -> Array:
-    x, gx, dtype = arrays["x"], arrays["gx"], axes.dtype
     # XLA recomputes h in each pass. If it can see how a term was made (a constant zero, a
     # product), it rounds h differently from one pass to the next, and h - mean is then noise.
-    branch = widen(gx, dtype) if gx.dtype.itemsize == 2 else _sealed(gx.astype(dtype))
-    return _sealed(options.alpha * widen(x, dtype)) + branch
+    if (gx := arrays["gx"]).dtype.itemsize != 2:
+        arrays = {**arrays, "gx": _sealed(gx.astype(axes.dtype))}
+    stream, branch = terms(arrays, options, axes, widen)
+    return _sealed(stream) + (_sealed(branch) if options.has_block else branch)
 
 
 def reciprocal_root(spread: Array) -> Array:
@@ -108,6 +141,26 @@ def activation_dtypes(arrays: Arrays, options: Options) -> tuple[DTypeLike, DTyp
     return arrays["y"].dtype, options.gx_dtype
 
 
+def through_the_sum(
+    dh: Array, arrays: Arrays, options: Options, axes: Axes, widen: Widen = widen
+) -> dict[str, Array]:
+    """The gradients of all that h is made of."""
+    x_dtype, gx_dtype = activation_dtypes(arrays, options)
+    dgx = _dropped(_scaled(dh, arrays, options, axes), arrays, options, axes)
+    found = {
+        "dx": (_alpha(arrays, options, axes) * dh).astype(x_dtype),
+        "dgx": dgx.astype(gx_dtype),
+    }
+    if "dalpha" in options.present:
+        found["dalpha"] = (dh * widen(arrays["x"], axes.dtype)).sum(axes.rows)
+    if "dbranch_bias" in options.present:
+        found["dbranch_bias"] = dgx.sum(axes.rows)
+    if "dbranch_scale" in options.present:
+        branch = _unscaled_branch(widen(arrays["gx"], axes.dtype), arrays, options, axes)
+        found["dbranch_scale"] = (dh * branch).sum(axes.rows) * options.gain
+    return found
+
+
 def _gradients(n: Array, arrays: Arrays, options: Options, axes: Axes) -> Arrays:
     dy, gamma = arrays["dy"].astype(axes.dtype), arrays["gamma"]
     t = dy * axes.per_row(gamma)
@@ -116,8 +169,7 @@ def _gradients(n: Array, arrays: Arrays, options: Options, axes: Axes) -> Arrays
     # XLA's CPU backend copies cheap work into each consumer, so each layer's kernels would repeat
     # the dh of all later layers. It never copies a division: this one is by a 1 that it cannot see.
     dh /= jax.lax.stop_gradient(jnp.where(jnp.isnan(dh), dh, 1))
-    x_dtype, gx_dtype = activation_dtypes(arrays, options)
-    return {"dx": (options.alpha * dh).astype(x_dtype), "dgx": dh.astype(gx_dtype), **sums}
+    return through_the_sum(dh, arrays, options, axes) | sums
 
 
 def _backward(arrays: Arrays, options: Options) -> Arrays:
@@ -182,20 +234,23 @@ def tangents(
 def _forward_tangents(primals: Arrays, results: Arrays, moving: Arrays, options: Options) -> Arrays:
     """Written from n, since autodiff of the forward forms rstd**3, which leaves float32's range."""
     axes, mean, rstd = Axes(primals, options), results["mean"], results["rstd"]
-    dots = {name: tangent.astype(axes.dtype) for name, tangent in moving.items()}
     n = (residual_sum(primals, options, axes) - mean) * rstd
-    found, terms = {}, []
-    if of_h := [options.alpha * dots[k] if k == "x" else dots[k] for k in ("x", "gx") if k in dots]:
-        h_dot = functools.reduce(jnp.add, of_h)
+    found, parts = {}, []
+
+    def h(moved: Arrays) -> Array:
+        return jnp.add(*terms({**primals, **moved}, options, axes, jax.lax.convert_element_type))
+
+    if of_h := {name: dot for name, dot in moving.items() if name not in ("gamma", "beta")}:
+        h_dot = jax.jvp(h, [{name: primals[name] for name in of_h}], [of_h])[1]
         found["mean"] = axes.mean(h_dot)
         scaled = (h_dot - found["mean"]) * rstd
         stretch = axes.mean(n * scaled)
         found["rstd"] = -rstd * stretch
-        terms.append((scaled - n * stretch) * axes.per_row(primals["gamma"]))
-    if "gamma" in dots:
-        terms.append(n * axes.per_row(dots["gamma"]))
-    if "beta" in dots:
-        terms.append(jnp.zeros_like(n) + axes.per_row(dots["beta"]))
-    if terms:
-        found["y"] = functools.reduce(jnp.add, terms).astype(results["y"].dtype)
+        parts.append((scaled - n * stretch) * axes.per_row(primals["gamma"]))
+    if "gamma" in moving:
+        parts.append(n * axes.per_row(moving["gamma"]))
+    if "beta" in moving:
+        parts.append(jnp.zeros_like(n) + axes.per_row(moving["beta"]))
+    if parts:
+        found["y"] = functools.reduce(jnp.add, parts).astype(results["y"].dtype)
     return found

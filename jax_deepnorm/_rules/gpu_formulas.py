@@ -110,14 +110,17 @@ def _row_means(t: Array, n: Array, axes: Axes) -> _Terms:
     return tuple(map(axes.per_element, totals))
 
 
-def _split(dh: Array, arrays: Arrays, options: Options) -> dict[str, Array]:
+def _split(dh: Array, arrays: Arrays, options: Options, axes: Axes) -> dict[str, Array]:
     x_dtype, gx_dtype = formulas.activation_dtypes(arrays, options)
-    dgx = dh.astype(gx_dtype)
-    if options.by_autodiff and x_dtype == gx_dtype:
+    found = formulas.through_the_sum(dh, arrays, options, axes, _widen)
+    dgx_is_dh = options.gain == 1 and not options.present & {"row_key", "branch_scale"}
+    if options.by_autodiff and x_dtype == gx_dtype and dgx_is_dh:
         # Only dgx is stored: dx folds into the sum of x's cotangents. So it is rounded twice.
-        dgx = optimization_barrier(dgx)
-        dh = dgx.astype(dh.dtype)
-    return {"dx": (options.alpha * dh).astype(x_dtype), "dgx": dgx}
+        found["dgx"] = optimization_barrier(found["dgx"])
+        found["dx"] = formulas.through_the_sum(
+            found["dgx"].astype(dh.dtype), arrays, options, axes
+        )["dx"]
+    return found
 
 
 def _barrier(arrays: Arrays, names: tuple[str, ...], rows: _Terms = ()) -> tuple[Arrays, _Terms]:
@@ -145,7 +148,7 @@ def _backward(arrays: Arrays, options: Options) -> Arrays:
         arrays, rows = _barrier(arrays, ("gamma",), (mean, rstd, *means))
     mean, rstd = rows[:2]
     dh, sums = through_the_norm(dy, (h - mean) * rstd, arrays["gamma"], rows[1:], axes)
-    return _split(dh, arrays, options) | sums
+    return _split(dh, arrays, options, axes) | sums
 
 
 @jax.named_scope(SCOPE)
@@ -155,7 +158,7 @@ def _backward_from_output(arrays: Arrays, options: Options) -> Arrays:
     means = _row_means(dy * axes.per_row(arrays["gamma"]), _recover(arrays, axes), axes)
     arrays, rows = _barrier(arrays, ("y", "gamma", "beta"), (rstd, *means))
     dh, sums = through_the_norm(dy, _recover(arrays, axes), arrays["gamma"], rows, axes)
-    return _split(dh, arrays, options) | sums
+    return _split(dh, arrays, options, axes) | sums
 
 
 FORMULAS: dict[str, formulas.Formula] = {

@@ -63,6 +63,17 @@ def vary_alike(operands: Sequence[Array]) -> list[Array]:
     return aligned
 
 
+def _row_spec(x: Array, feature_ndim: int) -> PartitionSpec:
+    spec = jax.typeof(x).sharding.spec.update(reduced=frozenset(), unreduced=frozenset())
+    return PartitionSpec(*tuple(spec)[:-feature_ndim], *[None] * feature_ndim)
+
+
+def by_rows_of(array: Array, x: Array, feature_ndim: int) -> Array:
+    """`array`, with its rows split as x's are explicitly."""
+    mesh = explicit_mesh([jax.typeof(x)])
+    return array if mesh is None else _reshard(array, mesh, _row_spec(x, feature_ndim))
+
+
 def align(signature: Signature, arrays: Arrays) -> dict[str, Array]:
     """Puts whole rows on each device, split as x's are, and makes all operands vary alike.
 
@@ -71,13 +82,10 @@ def align(signature: Signature, arrays: Arrays) -> dict[str, Array]:
     operands = list(arrays.values())
     if (mesh := explicit_mesh(map(jax.typeof, operands))) is not None:
         roles = {slot.name: slot.role for slot in signature.operands}
-        whole, x = (None,) * arrays["gamma"].ndim, arrays[signature.stream]
-        spec = jax.typeof(x).sharding.spec.update(reduced=frozenset(), unreduced=frozenset())
-        by_rows = PartitionSpec(*tuple(spec)[: -len(whole)], *whole)
+        ndim = arrays["gamma"].ndim
+        whole, by_rows = PartitionSpec(*[None] * ndim), _row_spec(arrays[signature.stream], ndim)
         operands = [
-            _reshard(
-                array, mesh, PartitionSpec(*whole) if roles[name] is Role.PARAMETER else by_rows
-            )
+            _reshard(array, mesh, whole if roles[name] is Role.PARAMETER else by_rows)
             for name, array in arrays.items()
         ]
     return dict(zip(arrays, vary_alike(operands), strict=True))

@@ -5,7 +5,7 @@ Their lowering is the backends' affair: see _backends/lowering.py.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,12 @@ from jax_deepnorm._rules import formulas, meshes
 from jax_deepnorm._rules.signatures import SIGNATURES, Arrays, Options, Role, Signature, by_name
 
 
-def bind(signature: Signature, arrays: Arrays, options: Options) -> dict[str, Array]:
+def bind(
+    signature: Signature, arrays: Arrays, options: Options, wanted: Collection[str] = ()
+) -> dict[str, Array]:
+    """An optional operand is used if it is in `arrays`, and an optional result if it is wanted."""
+    present = {s.name for s in signature.slots if s.optional} & {*arrays, *wanted}
+    options = dataclasses.replace(options, present=frozenset(present))
     operands = [arrays[slot.name] for slot in signature.used_by(options).operands]
     results = PRIMITIVES[signature].bind(*operands, options=options)
     # checkify looks for NaN only after JAX's own primitives, such as this sum that XLA drops.

@@ -17,14 +17,18 @@ Save = Literal["inputs", "output"]
 
 _T = TypeVar("_T")
 
+BARE_SUMS = frozenset({"dbeta", "dgamma"})  # The only optional slots that are not the block's.
+
 
 @dataclasses.dataclass(frozen=True)
 class Options:
     """All that is static in a call."""
 
-    alpha: float
+    alpha: float  # Unless it is an operand.
     implementation: str | None = None
     epsilon: float = 0.0
+    gain: float = 1.0  # Multiplies the branch: a static branch_scale, over 1 - dropout_rate.
+    threshold: int = 0  # Dropout's, if there is a row_key.
     save: Save = "inputs"
     forward_mode: bool = False
     # The rest is set on the way to a primitive.
@@ -35,6 +39,11 @@ class Options:
     y_apart: bool = False  # Nothing reads the forward's statistics, or the backward keeps y.
     by_autodiff: bool = False  # The statistics are those of a forward with these options.
 
+    @property
+    def has_block(self) -> bool:
+        """Whether a primitive's call is more than the bare formula."""
+        return self.gain != 1 or bool(self.present - BARE_SUMS)
+
 
 class Role(enum.Enum):
     """An array's axes."""
@@ -42,6 +51,7 @@ class Role(enum.Enum):
     ACTIVATION = enum.auto()  # groups + rows + features
     PARAMETER = enum.auto()  # groups + features
     STATISTIC = enum.auto()  # groups + rows + (1, ..., 1)
+    ROW_KEY = enum.auto()  # groups + rows + (1, ..., 1, 2)
 
 
 class Element(enum.Enum):
@@ -51,6 +61,7 @@ class Element(enum.Enum):
     BRANCH = enum.auto()  # gx's
     WEIGHT = enum.auto()  # gamma's
     WIDE = enum.auto()  # The arithmetic's.
+    BITS = enum.auto()  # uint32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +72,7 @@ class Slot:
     role: Role
     element: Element
     optional: bool = False
+    only_for: str | None = None  # An optional operand that a backward needs for this result alone.
 
 
 def compute_dtype(arrays: Iterable[Array | ShapedArray]) -> DType:
@@ -122,11 +134,23 @@ _X, _Y, _DY, _DX = (Slot(n, Role.ACTIVATION, Element.STREAM) for n in ("x", "y",
 _GX, _DGX = (Slot(n, Role.ACTIVATION, Element.BRANCH) for n in ("gx", "dgx"))
 _GAMMA, _BETA = (Slot(n, Role.PARAMETER, Element.WEIGHT) for n in ("gamma", "beta"))
 _MEAN, _RSTD = (Slot(n, Role.STATISTIC, Element.WIDE) for n in ("mean", "rstd"))
-_GRADIENTS = (_DX, _DGX, *(Slot(n, Role.PARAMETER, Element.WIDE) for n in ("dbeta", "dgamma")))
+_VECTORS = ("alpha", "branch_bias", "branch_scale")
+_BLOCK = (
+    *(Slot(name, Role.PARAMETER, Element.WIDE, optional=True) for name in _VECTORS),
+    Slot("row_key", Role.ROW_KEY, Element.BITS, optional=True),
+)
+_SUMS = (
+    Slot(f"d{n}", Role.PARAMETER, Element.WIDE, optional=True) for n in ("beta", "gamma", *_VECTORS)
+)
+_GRADIENTS = (_DX, _DGX, *_SUMS)
+_INPUTS_IF_NEEDED = (
+    dataclasses.replace(_X, optional=True, only_for="dalpha"),
+    dataclasses.replace(_GX, optional=True, only_for="dbranch_scale"),
+)
 
-FORWARD = Signature("fwd", "x", (_X, _GX, _GAMMA, _BETA), (_Y, _MEAN, _RSTD))
-BACKWARD = Signature("bwd", "x", (_DY, _X, _GX, _GAMMA, _MEAN, _RSTD), _GRADIENTS)
+FORWARD = Signature("fwd", "x", (_X, _GX, _GAMMA, _BETA, *_BLOCK), (_Y, _MEAN, _RSTD))
+BACKWARD = Signature("bwd", "x", (_DY, _X, _GX, _GAMMA, _MEAN, _RSTD, *_BLOCK), _GRADIENTS)
 BACKWARD_FROM_OUTPUT = Signature(
-    "bwd_from_output", "y", (_DY, _Y, _GAMMA, _BETA, _RSTD), _GRADIENTS
+    "bwd_from_output", "y", (_DY, _Y, _GAMMA, _BETA, _RSTD, *_BLOCK, *_INPUTS_IF_NEEDED), _GRADIENTS
 )
 SIGNATURES = (FORWARD, BACKWARD, BACKWARD_FROM_OUTPUT)

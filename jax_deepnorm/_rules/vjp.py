@@ -2,9 +2,12 @@
 
 import dataclasses
 import functools
+from collections.abc import Mapping
 
 import jax
+import numpy as np
 from jax import Array
+from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
 from jax_deepnorm._rules.guard import guard
 from jax_deepnorm._rules.primitives import bind
@@ -15,6 +18,7 @@ from jax_deepnorm._rules.signatures import (
     Arrays,
     DType,
     Options,
+    Signature,
 )
 
 _BACKWARDS = {"inputs": BACKWARD, "output": BACKWARD_FROM_OUTPUT}
@@ -27,7 +31,7 @@ def output(arrays: Arrays, options: Options) -> Array:
     """y, from the forward's operands."""
     if options.forward_mode:
         return _y_alone(arrays, options)
-    dtypes = tuple((name, array.dtype) for name, array in arrays.items())
+    dtypes = tuple((name, array.dtype) for name, array in sorted(arrays.items()))
     return _fused(options, dtypes, dict(zip(arrays, guard(list(arrays.values())), strict=True)))
 
 
@@ -40,17 +44,38 @@ def _fused(options: Options, dtypes: _DTypes, arrays: Arrays) -> Array:
     return _y_alone(arrays, options)
 
 
-def _forward(options: Options, dtypes: _DTypes, arrays: Arrays) -> tuple[Array, Arrays]:
+def _reads(backward: Signature, wanted: set[str]) -> set[str]:
+    return {slot.name for slot in backward.operands if slot.only_for in (None, *wanted)}
+
+
+def _forward(
+    options: Options, dtypes: _DTypes, primals: Mapping[str, CustomVJPPrimal]
+) -> tuple[Array, tuple[Arrays, Array]]:
+    """JAX remembers only the last structure of residuals, even where a cached jaxpr is
+    differentiated in several ways. So only their shapes may tell what is differentiated.
+    """
+    arrays = {name: primal.value for name, primal in primals.items()}
     options = dataclasses.replace(options, y_apart=options.save == "output")
-    known = {**arrays, **bind(FORWARD, arrays, options)}
-    needed = _BACKWARDS[options.save].operands
-    return known["y"], {slot.name: known[slot.name] for slot in needed if slot.name in known}
+    known, backward = {**arrays, **bind(FORWARD, arrays, options)}, _BACKWARDS[options.save]
+    read = _reads(backward, {f"d{name}" for name, primal in primals.items() if primal.perturbed})
+    flags = jax.lax.full((0, *(int(primals[name].perturbed) for name, _ in dtypes)), 0, np.float32)
+    names = [slot.name for slot in backward.operands if slot.name in known]
+    return known["y"], ({name: known[name] if name in read else flags for name in names}, flags)
 
 
-def _backward(options: Options, dtypes: _DTypes, saved: Arrays, dy: Array) -> tuple[Arrays]:
+def _backward(
+    options: Options, dtypes: _DTypes, residuals: tuple[Arrays, Array], dy: Array | SymbolicZero
+) -> tuple[Mapping[str, Array | None] | None]:
+    if isinstance(dy, SymbolicZero):
+        return (None,)
+    (saved, flags), backward = residuals, _BACKWARDS[options.save]
+    wanted = {f"d{name}" for (name, _), flag in zip(dtypes, flags.shape[1:], strict=True) if flag}
+    arrays = {"dy": dy} | {name: saved[name] for name in saved.keys() & _reads(backward, wanted)}
     options = dataclasses.replace(options, by_autodiff=True, gx_dtype=dict(dtypes)["gx"])
-    gradients = bind(_BACKWARDS[options.save], {"dy": dy, **saved}, options)
-    return ({name: gradients[f"d{name}"].astype(dtype) for name, dtype in dtypes},)
+    found = bind(backward, arrays, options, wanted)
+    return (
+        {n: found[f"d{n}"].astype(dtype) if f"d{n}" in wanted else None for n, dtype in dtypes},
+    )
 
 
-_fused.defvjp(_forward, _backward)
+_fused.defvjp(_forward, _backward, symbolic_zeros=True)

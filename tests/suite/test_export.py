@@ -1,6 +1,5 @@
 """jax.export, lowering for other platforms, and the persistent compilation cache."""
 
-
 import jax
 import numpy as np
 import pytest

@@ -1,6 +1,5 @@
 """Many devices: the right values, the custom calls kept, and no needless communication."""
 
-
 import jax
 import jax.numpy as jnp
 import numpy as np

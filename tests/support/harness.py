@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 from jax_deepnorm import deep_norm, deep_norm_fwd, deep_norm_grad
+from jax_deepnorm._backends.choice import TABLE
 from jax_deepnorm._rules.gpu_formulas import SCOPE
 from tests.support import oracle
 from tests.support.builds import ROOT
@@ -61,16 +62,20 @@ def targets(program_text):
 
 
 def kernels_for(implementation, save):
-    if save == "inputs":
-        return BOTH
-    return ("fwd",) if is_ascend(implementation) else ("fwd", "bwd_from_output")
+    """An operation that a backend has no target for runs in jnp."""
+    wanted = BOTH if save == "inputs" else ("fwd", "bwd_from_output")
+    return tuple(kernel for kernel in wanted if kernel in TABLE[implementation].targets)
 
 
 def compile_with(implementation, function, *args, kernels=BOTH, **jit_options):
     lowered = jax.jit(function, **jit_options).lower(*args)
     compiled = lowered.compile()
     expected = {f"{implementation}_{kernel}" for kernel in kernels if not is_jnp(implementation)}
-    assert targets(compiled.as_text()) == expected
+    found = targets(compiled.as_text())
+    for block in [name for name in found if name.endswith("_block")]:  # It takes any call.
+        served = {name for name in expected if name.startswith(block.removesuffix("_block"))}
+        found = found - {block} | (served or {block})
+    assert found == expected
     if is_jnp(implementation):
         assert (SCOPE in lowered.as_text(debug_info=True)) == uses_gpu_formulas(implementation)
     return compiled

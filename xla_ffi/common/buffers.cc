@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <optional>
 #include <sstream>
 
 namespace deepnorm {
@@ -27,7 +28,7 @@ std::string Text(const Dims& dims) {
 }
 
 struct Array {
-  const char* name;
+  std::string_view name;
   ffi::AnyBuffer buffer;
 
   Dims dims() const { return {buffer.dimensions().begin(), buffer.dimensions().end()}; }
@@ -45,14 +46,19 @@ struct Array {
     }
   }
 
-  void* Data(const Dims& expected, DType expected_type) const {
+  void* Shaped(const Dims& expected) const {
     if (!(buffer.dimensions() == ffi::Span<const int64_t>(expected))) {
       Reject(name, " must have shape ", Text(expected), ", got ", Text(dims()));
     }
+    return buffer.untyped_data();
+  }
+
+  void* Data(const Dims& expected, DType expected_type) const {
+    void* data = Shaped(expected);
     if (type() != expected_type) {
       Reject(name, " must be ", Name(expected_type), ", got ", Name(type()));
     }
-    return buffer.untyped_data();
+    return data;
   }
 
   float* Floats(const Dims& expected) const {
@@ -60,24 +66,71 @@ struct Array {
   }
 };
 
-Array Operand(const Buffers& buffers, size_t index, const char* name) {
-  const auto buffer = buffers.operands.get<ffi::AnyBuffer>(index);
-  if (!buffer.has_value()) Reject(name, " must be an array");
-  return {name, *buffer};
+std::vector<std::string_view> Words(std::string_view text) {
+  std::vector<std::string_view> words;
+  for (size_t begin = 0, end = 0; begin < text.size(); begin = end + 1) {
+    end = std::min(text.find(' ', begin), text.size());
+    if (end > begin) words.push_back(text.substr(begin, end - begin));
+  }
+  return words;
 }
 
-Array Result(const Buffers& buffers, size_t index, const char* name) {
-  auto buffer = buffers.results.get<ffi::AnyBuffer>(index);
-  if (!buffer.has_value()) Reject(name, " must be an array");
-  return {name, **buffer};
-}
+// A call's operands or its results. Each must be taken, so that no option is ever ignored.
+class Named {
+ public:
+  void Add(std::string_view name, const ffi::AnyBuffer* buffer) {
+    if (!buffer) Reject(name, " must be an array");
+    left_.push_back({name, *buffer});
+  }
 
-void CheckCounts(const Buffers& buffers, size_t operands, size_t results) {
-  results += buffers.extra_results;
-  if (buffers.operands.size() != operands || buffers.results.size() != results) {
-    Reject("expected ", operands, " operands and ", results, " results, got ",
+  std::optional<Array> TakeAny(std::string_view name) {
+    const auto found =
+        std::find_if(left_.begin(), left_.end(), [&](auto& a) { return a.name == name; });
+    if (found == left_.end()) return std::nullopt;
+    const Array array = *found;
+    left_.erase(found);
+    return array;
+  }
+
+  Array Take(std::string_view name) {
+    if (const auto array = TakeAny(name)) return *array;
+    Reject(name, " must be among the buffers");
+  }
+
+  float* AnyFloats(std::string_view name, const Dims& expected) {
+    const auto array = TakeAny(name);
+    return array ? array->Floats(expected) : nullptr;
+  }
+
+  void CheckAllTaken() const {
+    if (!left_.empty())
+      Reject(left_[0].name,
+             " must not be among these buffers; is jax_deepnorm older than the program?");
+  }
+
+ private:
+  std::vector<Array> left_;
+};
+
+std::pair<Named, Named> ByName(const Buffers& buffers, std::string_view names) {
+  const size_t arrow = names.find("->");
+  if (arrow == names.npos) Reject("the buffers' names must have an arrow, got '", names, "'");
+  const auto in = Words(names.substr(0, arrow)), out = Words(names.substr(arrow + 2));
+  const size_t results = out.size() + buffers.extra_results;
+  if (buffers.operands.size() != in.size() || buffers.results.size() != results) {
+    Reject("expected ", in.size(), " operands and ", results, " results, got ",
            buffers.operands.size(), " and ", buffers.results.size());
   }
+  std::pair<Named, Named> named;
+  for (size_t i = 0; i < in.size(); ++i) {
+    const auto buffer = buffers.operands.get<ffi::AnyBuffer>(i);
+    named.first.Add(in[i], buffer.has_value() ? &*buffer : nullptr);
+  }
+  for (size_t i = 0; i < out.size(); ++i) {
+    auto buffer = buffers.results.get<ffi::AnyBuffer>(i);
+    named.second.Add(out[i], buffer.has_value() ? &**buffer : nullptr);
+  }
+  return named;
 }
 
 struct Shapes {
@@ -112,16 +165,26 @@ Shapes Describe(Call& call, const Array& x, const Array& gx, const Array& gamma,
   return shapes;
 }
 
-Shapes DecodeGradients(Backward& call, const Buffers& buffers, const Array& gamma, float alpha) {
-  const Array dy = Operand(buffers, 0, "dy"), dgx = Result(buffers, 1, "dgx");
-  Shapes shapes = Describe(call, dy, dgx, gamma, alpha);
-  call.dy = dy.buffer.untyped_data();
-  call.gamma = gamma.buffer.untyped_data();
-  call.dx = Result(buffers, 0, "dx").Data(shapes.activation, call.x_type);
-  call.dgx = dgx.Data(shapes.activation, call.gx_type);
-  call.dbeta = Result(buffers, 2, "dbeta").Floats(shapes.parameter);
-  call.dgamma = Result(buffers, 3, "dgamma").Floats(shapes.parameter);
-  return shapes;
+Block DecodeBlock(Named& operands, const Shapes& shapes, BlockAttributes attributes) {
+  Block block;
+  block.alphas = operands.AnyFloats("alpha", shapes.parameter);
+  block.bias = operands.AnyFloats("branch_bias", shapes.parameter);
+  block.scale = operands.AnyFloats("branch_scale", shapes.parameter);
+  block.gain = attributes.gain, block.threshold = attributes.threshold;
+  if (!std::isfinite(block.gain)) Reject("gain must be finite, got ", block.gain);
+  if (const auto keys = operands.TakeAny("row_key")) {
+    Dims dims = shapes.statistic;
+    dims.back() = 2;
+    if (keys->buffer.element_type() != ffi::U32) {
+      Reject("row_key must be uint32, got ", keys->buffer.element_type());
+    }
+    block.row_keys = static_cast<const uint32_t*>(keys->Shaped(dims));
+  }
+  if (block.row_keys ? block.threshold < 1 || block.threshold > 65536 : block.threshold != 0) {
+    Reject("threshold must be from 1 to 65536 with a row_key, and 0 without; got ",
+           block.threshold);
+  }
+  return block;
 }
 
 [[noreturn]] void RejectTypes(const char* rule, const Call& call) {
@@ -131,44 +194,53 @@ Shapes DecodeGradients(Backward& call, const Buffers& buffers, const Array& gamm
 
 }  // namespace
 
-Forward DecodeForward(const Buffers& buffers, float alpha, float epsilon) {
-  CheckCounts(buffers, 4, 3);
+Forward DecodeBlockForward(const Buffers& buffers, float alpha, float epsilon,
+                           BlockAttributes block) {
+  auto [operands, results] = ByName(buffers, block.buffers);
   if (!(std::isfinite(epsilon) && epsilon >= 0)) {
     Reject("epsilon must be finite and not negative, got ", epsilon);
   }
-  const Array x = Operand(buffers, 0, "x"), gx = Operand(buffers, 1, "gx");
-  const Array gamma = Operand(buffers, 2, "gamma");
+  const Array x = operands.Take("x"), gx = operands.Take("gx"), gamma = operands.Take("gamma");
   Forward call{};
   const Shapes shapes = Describe(call, x, gx, gamma, alpha);
+  call.block = DecodeBlock(operands, shapes, block);
   call.epsilon = epsilon;
   call.x = x.buffer.untyped_data();
   call.gx = gx.Data(shapes.activation, call.gx_type);
   call.gamma = gamma.buffer.untyped_data();
-  call.beta = Operand(buffers, 3, "beta").Data(shapes.parameter, call.parameter_type);
-  call.y = Result(buffers, 0, "y").Data(shapes.activation, call.x_type);
-  call.mean = Result(buffers, 1, "mean").Floats(shapes.statistic);
-  call.rstd = Result(buffers, 2, "rstd").Floats(shapes.statistic);
+  call.beta = operands.Take("beta").Data(shapes.parameter, call.parameter_type);
+  call.y = results.Take("y").Data(shapes.activation, call.x_type);
+  call.mean = results.Take("mean").Floats(shapes.statistic);
+  call.rstd = results.Take("rstd").Floats(shapes.statistic);
+  operands.CheckAllTaken(), results.CheckAllTaken();
   return call;
 }
 
-Backward DecodeBackward(const Buffers& buffers, float alpha) {
-  CheckCounts(buffers, 6, 4);
+Backward DecodeBlockBackward(const Buffers& buffers, float alpha, BlockAttributes block) {
+  auto [operands, results] = ByName(buffers, block.buffers);
+  const Array dy = operands.Take("dy"), gamma = operands.Take("gamma"), dgx = results.Take("dgx");
   Backward call{};
-  const Shapes shapes = DecodeGradients(call, buffers, Operand(buffers, 3, "gamma"), alpha);
-  call.x = Operand(buffers, 1, "x").Data(shapes.activation, call.x_type);
-  call.gx = Operand(buffers, 2, "gx").Data(shapes.activation, call.gx_type);
-  call.mean = Operand(buffers, 4, "mean").Floats(shapes.statistic);
-  call.rstd = Operand(buffers, 5, "rstd").Floats(shapes.statistic);
-  return call;
-}
-
-Backward DecodeBackwardFromOutput(const Buffers& buffers, float alpha) {
-  CheckCounts(buffers, 5, 4);
-  Backward call{};
-  const Shapes shapes = DecodeGradients(call, buffers, Operand(buffers, 2, "gamma"), alpha);
-  call.y = Operand(buffers, 1, "y").Data(shapes.activation, call.x_type);
-  call.beta = Operand(buffers, 3, "beta").Data(shapes.parameter, call.parameter_type);
-  call.rstd = Operand(buffers, 4, "rstd").Floats(shapes.statistic);
+  const Shapes shapes = Describe(call, dy, dgx, gamma, alpha);
+  call.block = DecodeBlock(operands, shapes, block);
+  call.dy = dy.buffer.untyped_data();
+  call.gamma = gamma.buffer.untyped_data();
+  call.rstd = operands.Take("rstd").Floats(shapes.statistic);
+  call.dx = results.Take("dx").Data(shapes.activation, call.x_type);
+  call.dgx = dgx.Data(shapes.activation, call.gx_type);
+  call.dbeta = results.AnyFloats("dbeta", shapes.parameter);
+  call.dgamma = results.AnyFloats("dgamma", shapes.parameter);
+  call.dalphas = results.AnyFloats("dalpha", shapes.parameter);
+  call.dbias = results.AnyFloats("dbranch_bias", shapes.parameter);
+  call.dscale = results.AnyFloats("dbranch_scale", shapes.parameter);
+  if (const auto y = operands.TakeAny("y")) {
+    call.y = y->Data(shapes.activation, call.x_type);
+    call.beta = operands.Take("beta").Data(shapes.parameter, call.parameter_type);
+  } else {
+    call.mean = operands.Take("mean").Floats(shapes.statistic);
+  }
+  if (!call.y || call.dalphas) call.x = operands.Take("x").Data(shapes.activation, call.x_type);
+  if (!call.y || call.dscale) call.gx = operands.Take("gx").Data(shapes.activation, call.gx_type);
+  operands.CheckAllTaken(), results.CheckAllTaken();
   return call;
 }
 

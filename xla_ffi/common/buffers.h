@@ -6,6 +6,7 @@
 #include <new>
 #include <stdexcept>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "common/calls.h"
@@ -20,19 +21,44 @@ inline auto BindBuffers() {
   return ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attr<float>("alpha");
 }
 
+// The block's targets, "fwd_block" and "bwd_block", have these attributes too. The forward of
+// either kind has "epsilon".
+inline auto BindBlock() {
+  return BindBuffers().Attr<std::string_view>("buffers").Attr<float>("gain").Attr<int32_t>(
+      "threshold");
+}
+
+struct BlockAttributes {
+  std::string_view buffers;  // Names, such as "x gx gamma beta -> y mean rstd".
+  float gain = 1;
+  int32_t threshold = 0;
+};
+
 struct Buffers {
   ffi::RemainingArgs operands;
   ffi::RemainingRets results;
   size_t extra_results = 0;  // Trailing results that the backend checks itself.
 };
 
-// Each throws std::invalid_argument, naming the buffer that breaks a rule.
-// (x, gx, gamma, beta) -> (y, mean, rstd)
-Forward DecodeForward(const Buffers& buffers, float alpha, float epsilon);
-// (dy, x, gx, gamma, mean, rstd) -> (dx, dgx, dbeta, dgamma)
-Backward DecodeBackward(const Buffers& buffers, float alpha);
-// (dy, y, gamma, beta, rstd) -> (dx, dgx, dbeta, dgamma)
-Backward DecodeBackwardFromOutput(const Buffers& buffers, float alpha);
+// Each throws std::invalid_argument, naming the buffer that breaks a rule. Brackets mark what may
+// be left out, and `block` stands for [alpha] [branch_bias] [branch_scale] [row_key].
+// (x, gx, gamma, beta, block) -> (y, mean, rstd)
+Forward DecodeBlockForward(const Buffers& buffers, float alpha, float epsilon,
+                           BlockAttributes block);
+// (dy, gamma, rstd, block, and either x, gx, mean or y, beta, [x], [gx])
+//     -> (dx, dgx, [dbeta], [dgamma], [dalpha], [dbranch_bias], [dbranch_scale])
+Backward DecodeBlockBackward(const Buffers& buffers, float alpha, BlockAttributes block);
+
+// The targets "fwd", "bwd" and "bwd_from_output" are those two, with fixed buffers and no options.
+inline Forward DecodeForward(const Buffers& buffers, float alpha, float epsilon) {
+  return DecodeBlockForward(buffers, alpha, epsilon, {"x gx gamma beta -> y mean rstd"});
+}
+inline Backward DecodeBackward(const Buffers& buffers, float alpha) {
+  return DecodeBlockBackward(buffers, alpha, {"dy x gx gamma mean rstd -> dx dgx dbeta dgamma"});
+}
+inline Backward DecodeBackwardFromOutput(const Buffers& buffers, float alpha) {
+  return DecodeBlockBackward(buffers, alpha, {"dy y gamma beta rstd -> dx dgx dbeta dgamma"});
+}
 
 // From NumPy's name for it. Throws std::invalid_argument for any other.
 DType ParseDType(const std::string& name);

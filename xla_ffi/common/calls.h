@@ -9,6 +9,18 @@ enum class DType { kF32, kBF16, kF16 };
 
 constexpr int64_t SizeOf(DType type) { return type == DType::kF32 ? 4 : 2; }
 
+// What the whole block adds to h = alpha*x + gx. Each array may be null.
+//
+//   h = alphas*x + dropout(gx + bias)*scale*gain
+struct Block {
+  const float *alphas = nullptr, *bias = nullptr, *scale = nullptr;  // Shaped as parameters.
+  // [groups, rows, 2]. An element is dropped if its 16 random bits are below the threshold, which
+  // is from 1 to 65536. _rules/dropout.py defines the bits.
+  const uint32_t* row_keys = nullptr;
+  int32_t threshold = 0;
+  float gain = 1;
+};
+
 // Activations are [groups, rows, width], parameters [groups, width] and statistics [groups, rows].
 // All are dense, and no size is zero.
 struct Call {
@@ -16,7 +28,8 @@ struct Call {
   DType x_type;          // Also of y, dy and dx.
   DType gx_type;         // Also of dgx.
   DType parameter_type;  // Of gamma and beta; their gradients are float32.
-  float alpha;
+  float alpha;           // Unless the block has alphas.
+  Block block{};         // Only for a backend that has the block's targets.
 };
 
 struct Forward : Call {
@@ -27,12 +40,23 @@ struct Forward : Call {
 };
 
 // The normalised row n comes from x, gx and mean or, where y is not null, from y and beta.
+// With the block's targets, each sum over rows may be null. dalphas needs x, and dscale gx.
 struct Backward : Call {
   const void *dy, *x, *gx, *y, *gamma, *beta;
   const float *mean, *rstd;
   void *dx, *dgx;
-  float *dbeta, *dgamma;
+  float *dbeta, *dgamma, *dalphas, *dbias, *dscale;
 };
+
+// Whether a call has none of the block's options. Static, because the CPU's kernels are compiled
+// for several instruction sets, and the linker must not swap their copies.
+static inline bool IsBare(const Call& call) {
+  const Block& b = call.block;
+  return !b.alphas && !b.bias && !b.scale && !b.row_keys && b.gain == 1;
+}
+static inline bool IsBare(const Backward& call) {
+  return IsBare(static_cast<const Call&>(call)) && !call.dalphas && !call.dbias && !call.dscale;
+}
 
 // Recovering n from y: where abs(gamma) < max(relative * abs(beta), absolute), rounding y can move
 // n by more than 1, and n is taken as 0. `_erased` in _rules/formulas.py is the same rule.

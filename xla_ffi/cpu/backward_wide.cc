@@ -6,6 +6,22 @@
 namespace deepnorm::cpu::DEEPNORM_ISA {
 namespace {
 
+// Calls f(X{}, Gx{}, source), where source(row) gives that row's n.
+template <class F>
+void WithSource(const Backward& call, int64_t group, F f) {
+  WithElementTypes<BF16, F16>(call, [&](auto x, auto gx) {
+    using X = decltype(x);
+    using Bare = Residual<X, decltype(gx), true>;
+    const auto from_output = [&](int64_t row) {
+      return NormalisedFromOutput<X>(call, group, row, InverseGamma(call, group));
+    };
+    const auto from_inputs = [&](int64_t row) {
+      return NormalisedFromInputs(call, row, Bare(call, group, row, nullptr));
+    };
+    call.y ? f(x, gx, from_output) : f(x, gx, from_inputs);
+  });
+}
+
 template <class X, class Source>
 __attribute__((flatten)) RowMeans MeansOfRow(const Backward& call, int64_t row, Source source) {
   const X* dy = Row<X>(call.dy, row, call.width);
@@ -28,10 +44,9 @@ __attribute__((flatten)) void BackwardColumns(const Backward& call, ColumnRange 
   const int64_t width = call.width, count = columns.end - columns.begin;
   const float alpha = call.alpha;
   const float* gamma = Row<float>(call.gamma, columns.group, width);
-  float* dbeta = Row<float>(call.dbeta, columns.group, width);
-  float* dgamma = Row<float>(call.dgamma, columns.group, width);
-  std::memset(dbeta + columns.begin, 0, count * sizeof(float));
-  std::memset(dgamma + columns.begin, 0, count * sizeof(float));
+  float* dbeta = call.dbeta ? call.dbeta + columns.group * width : nullptr;
+  float* dgamma = call.dgamma ? call.dgamma + columns.group * width : nullptr;
+  Clear(dbeta, columns.begin, columns.end), Clear(dgamma, columns.begin, columns.end);
 
   for (int64_t row = columns.group * call.rows; row < (columns.group + 1) * call.rows; ++row) {
     const X* dy_row = Row<X>(call.dy, row, width);
@@ -44,8 +59,8 @@ __attribute__((flatten)) void BackwardColumns(const Backward& call, ColumnRange 
       i += columns.begin;
       const Floats n = normalised(i, lanes), dy = Load(dy_row + i, lanes);
       const Floats dh = MulAdd(n, slope, dy * Load(gamma + i, lanes) - offset) * rstd;
-      Store(dbeta + i, Load(dbeta + i, lanes) + dy, lanes);
-      Store(dgamma + i, MulAdd(dy, n, Load(dgamma + i, lanes)), lanes);
+      Add(dbeta, i, lanes, dy);
+      AddProduct(dgamma, i, lanes, dy, n);
       Store(dx + i, dh * alpha, lanes);
       Store(dgx + i, dh, lanes);
     });
@@ -57,17 +72,16 @@ __attribute__((flatten)) void BackwardColumns(const Backward& call, ColumnRange 
 RowMeans RunRowMeans(const Backward& call, int64_t row) {
   const int64_t group = row / call.rows;
   RowMeans means;
-  WithSource(call, group, InverseGamma(call, group), [&](auto x, auto, auto source) {
+  WithSource(call, group, [&](auto x, auto, auto source) {
     means = MeansOfRow<decltype(x)>(call, row, source);
   });
   return means;
 }
 
 void RunBackwardColumns(const Backward& call, ColumnRange columns, const RowMeans* means) {
-  WithSource(call, columns.group, InverseGamma(call, columns.group),
-             [&](auto x, auto gx, auto source) {
-               BackwardColumns<decltype(x), decltype(gx)>(call, columns, source, means);
-             });
+  WithSource(call, columns.group, [&](auto x, auto gx, auto source) {
+    BackwardColumns<decltype(x), decltype(gx)>(call, columns, source, means);
+  });
 }
 
 }  // namespace deepnorm::cpu::DEEPNORM_ISA

@@ -23,24 +23,35 @@ struct RowMeans {
   float t, tn;
 };
 
-// dbeta and dgamma add up at most this many rows in float32.
+// Where a backward's sums over rows go, `width` floats each. Null for one that is not wanted.
+enum Sum { kDbeta, kDgamma, kDalphas, kDbias, kDscale, kSums };
+struct ColumnSums {
+  float* to[kSums];
+};
+
+// A sum over rows adds up at most this many rows in float32.
 constexpr int64_t kRowsPerBlock = 32;
 
 // Narrow rows are taken in tiles of up to this many elements, which stay in the L1 cache.
 constexpr int64_t kTileElements = 1024;
 
 // Scratch space is a few lines, each of which holds a tile or a row, and starts on a cache line.
-constexpr int64_t kForwardScratchLines = 1;
-constexpr int64_t kBackwardScratchLines = 7;
+// The forward has h, and the backward 1/gamma, n, t, and two for each sum's total in float64.
+// Dropout's mask comes first, with room to run past the line's end.
+constexpr int64_t kForwardScratchLines = 1, kBackwardScratchLines = 3, kScratchLinesPerSum = 2;
 static constexpr int64_t LineFloats(int64_t width) {
   return (width < kTileElements ? kTileElements : width + 15) / 16 * 16;
 }
 
+static constexpr int64_t MaskFloats(const Call& call) {
+  return call.block.row_keys ? LineFloats(call.width) + 64 : 0;
+}
+
 using ForwardKernel = void(const Forward& call, RowRange rows, float* scratch);
-// Overwrites dbeta and dgamma, `width` floats each, with the sums over these rows alone.
-using BackwardKernel = void(const Backward& call, RowRange rows, float* scratch, float* dbeta,
-                            float* dgamma);
-// The backward in two steps, for up to kRowsPerBlock very wide rows. Neither needs scratch.
+// Overwrites the sums with those over these rows alone.
+using BackwardKernel = void(const Backward& call, RowRange rows, float* scratch, ColumnSums sums);
+// The backward in two steps, for up to kRowsPerBlock very wide rows of a bare call. Neither needs
+// scratch.
 using RowMeansKernel = RowMeans(const Backward& call, int64_t row);
 using ColumnsKernel = void(const Backward& call, ColumnRange columns, const RowMeans* of_each_row);
 

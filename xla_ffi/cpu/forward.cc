@@ -2,17 +2,18 @@
 #include <cfloat>
 
 #include "cpu/kernels.h"
-#include "cpu/tiles.h"
+#include "cpu/residual.h"
 
 namespace deepnorm::cpu::DEEPNORM_ISA {
 namespace {
 
 template <class X, class Gx>
-__attribute__((flatten)) void ForwardRows(const Forward& call, RowRange rows, float* scratch) {
+__attribute__((flatten)) void ForwardRows(const Forward& call, RowRange rows, float* masks) {
   const int64_t width = call.width;
   const double per_element = 1.0 / width;
   const Tiling tile(width);
-  const Floats alpha = Splat(call.alpha);
+  const bool bare = IsBare(call);
+  float* scratch = masks + MaskFloats(call);
   const float* gamma = Row<float>(call.gamma, rows.group, width);
   const float* beta = Row<float>(call.beta, rows.group, width);
   const bool streamed = ShouldStream<X>(call, 3, call.y);
@@ -22,14 +23,16 @@ __attribute__((flatten)) void ForwardRows(const Forward& call, RowRange rows, fl
     float *mean = call.mean + first, *rstd = call.rstd + first;
 
     for (int64_t r = 0; r < count; ++r) {
-      const X* x = Row<X>(call.x, first + r, width);
-      const Gx* gx = Row<Gx>(call.gx, first + r, width);
       float* h = scratch + r * tile.stride;
-      const Sums sums = SumAlongRow(width, [=](int64_t i, auto lanes, Floats& sum, Floats&) {
-        const Floats value = MulAdd(alpha, Load(x + i, lanes), Load(gx + i, lanes));
-        Store(h + i, value);
-        sum += value;
-      });
+      if (call.block.row_keys) FillMask(call, first + r, masks);
+      const Sums sums =
+          WithResidual<X, Gx>(call, bare, rows.group, first + r, masks, [=](auto residual) {
+            return SumAlongRow(width, [=](int64_t i, auto lanes, Floats& sum, Floats&) {
+              const Floats value = residual(i, lanes);
+              Store(h + i, value);
+              sum += value;
+            });
+          });
       mean[r] = static_cast<float>(sums.first * per_element);
     }
 

@@ -45,6 +45,25 @@ ffi::Future RunBackward(ffi::RemainingArgs operands, ffi::RemainingRets results,
   return Run(pool, [&] { return kDecode({operands, results}, alpha); });
 }
 
+ffi::Future RunBlockForward(ffi::RemainingArgs operands, ffi::RemainingRets results, float alpha,
+                            std::string_view buffers, float gain, int32_t threshold, float epsilon,
+                            ffi::ThreadPool pool) {
+  return Run(pool, [&] {
+    return DecodeBlockForward({operands, results}, alpha, epsilon, {buffers, gain, threshold});
+  });
+}
+
+ffi::Future RunBlockBackward(ffi::RemainingArgs operands, ffi::RemainingRets results, float alpha,
+                             std::string_view buffers, float gain, int32_t threshold,
+                             ffi::ThreadPool pool) {
+  return Run(pool, [&] {
+    return DecodeBlockBackward({operands, results}, alpha, {buffers, gain, threshold});
+  });
+}
+
+XLA_FFI_DEFINE_HANDLER(kBlockForward, RunBlockForward,
+                       BindBlock().Attr<float>("epsilon").Ctx<ffi::ThreadPool>());
+XLA_FFI_DEFINE_HANDLER(kBlockBackward, RunBlockBackward, BindBlock().Ctx<ffi::ThreadPool>());
 XLA_FFI_DEFINE_HANDLER(kForward, RunForward,
                        BindBuffers().Attr<float>("epsilon").Ctx<ffi::ThreadPool>());
 XLA_FFI_DEFINE_HANDLER(kBackward, RunBackward<DecodeBackward>,
@@ -55,7 +74,11 @@ XLA_FFI_DEFINE_HANDLER(kBackwardFromOutput, RunBackward<DecodeBackwardFromOutput
 }  // namespace
 
 Handlers CpuHandlers() {
-  return {{"fwd", kForward}, {"bwd", kBackward}, {"bwd_from_output", kBackwardFromOutput}};
+  return {{"fwd", kForward},
+          {"bwd", kBackward},
+          {"bwd_from_output", kBackwardFromOutput},
+          {"fwd_block", kBlockForward},
+          {"bwd_block", kBlockBackward}};
 }
 
 }  // namespace deepnorm

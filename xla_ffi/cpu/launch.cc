@@ -19,7 +19,7 @@ constexpr int64_t kMinTaskElements = 1 << 16;
 // Also the most partial sums that a backward call keeps.
 constexpr int64_t kMaxTasks = 64;
 
-// A backward slice writes two rows of partial sums, which its own rows must outweigh.
+// A backward slice writes a few rows of partial sums, which its own rows must outweigh.
 constexpr int64_t kMinBackwardSliceRows = 8;
 
 // A few rows this wide are shared by columns. That reads them twice, but their scratch and partial
@@ -63,18 +63,22 @@ Job::Job(const Forward& call, int64_t threads) : call_(call) {
   AdviseHugePages(call.y, Elements(call) * SizeOf(call.x_type));
 }
 
-Job::Job(const Backward& call, int64_t threads) : call_(call) {
-  if (call.width >= kMinWidthByColumns && call.groups * call.rows <= kRowsPerBlock) {
+Job::Job(const Backward& call, int64_t threads)
+    : call_(call), sums_{{call.dbeta, call.dgamma, call.dalphas, call.dbias, call.dscale}} {
+  for (float* sum : sums_.to) {
+    if (sum) ++sum_count_, AdviseHugePages(sum, call.groups * call.width * sizeof(float));
+  }
+  if (call.width >= kMinWidthByColumns && call.groups * call.rows <= kRowsPerBlock &&
+      IsBare(call)) {
     row_tasks_ = call.groups * call.rows;
     Plan(call, threads, (call.width + kSliceColumns - 1) / kSliceColumns);
   } else {
     Plan(call, threads, RowSlicesPerGroup(call, kMinBackwardSliceRows));
-    Allocate(call, kBackwardScratchLines, slices_per_group_ > 1 ? slices_ * 2 : 0);
+    Allocate(call, kBackwardScratchLines + kScratchLinesPerSum * sum_count_,
+             slices_per_group_ > 1 ? slices_ * sum_count_ : 0);
   }
   AdviseHugePages(call.dx, Elements(call) * SizeOf(call.x_type));
   AdviseHugePages(call.dgx, Elements(call) * SizeOf(call.gx_type));
-  AdviseHugePages(call.dbeta, call.groups * call.width * sizeof(float));
-  AdviseHugePages(call.dgamma, call.groups * call.width * sizeof(float));
 }
 
 void Job::Plan(const Call& call, int64_t threads, int64_t slices_per_group) {
@@ -86,7 +90,7 @@ void Job::Plan(const Call& call, int64_t threads, int64_t slices_per_group) {
 
 void Job::Allocate(const Call& call, int64_t scratch_lines, int64_t partial_lines) {
   const int64_t line = LineFloats(call.width);
-  scratch_floats_ = scratch_lines * line;
+  scratch_floats_ = MaskFloats(call) + scratch_lines * line;
   const int64_t bytes = (workers_ * scratch_floats_ + partial_lines * line) * sizeof(float);
   void* memory = nullptr;
   if (posix_memalign(&memory, 64, bytes) != 0) throw std::bad_alloc();
@@ -100,9 +104,9 @@ RowRange Job::Rows(const Call& call, int64_t slice) const {
           group * call.rows + Cut(call.rows, slices_per_group_, index + 1)};
 }
 
-// dbeta, then dgamma one line later.
+// A line for each sum that is wanted.
 float* Job::PartialSums(int64_t slice, int64_t width) const {
-  return memory_.get() + workers_ * scratch_floats_ + slice * 2 * LineFloats(width);
+  return memory_.get() + workers_ * scratch_floats_ + slice * sum_count_ * LineFloats(width);
 }
 
 void Job::RunSlice(int64_t slice, float* scratch) const {
@@ -113,14 +117,17 @@ void Job::RunSlice(int64_t slice, float* scratch) const {
   if (row_tasks_) {
     const int64_t begin = slice % slices_per_group_ * kSliceColumns;
     const int64_t end = std::min(begin + kSliceColumns, call.width);
-    kernels_.backward_columns(call, {slice / slices_per_group_, begin, end}, row_means_);
-  } else if (slices_per_group_ == 1) {
-    const int64_t offset = slice * call.width;
-    kernels_.backward(call, Rows(call, slice), scratch, call.dbeta + offset, call.dgamma + offset);
-  } else {
-    float* dbeta = PartialSums(slice, call.width);
-    kernels_.backward(call, Rows(call, slice), scratch, dbeta, dbeta + LineFloats(call.width));
+    return kernels_.backward_columns(call, {slice / slices_per_group_, begin, end}, row_means_);
   }
+  ColumnSums sums = sums_;
+  int64_t index = 0;
+  for (float*& sum : sums.to) {
+    if (!sum) continue;
+    sum = slices_per_group_ == 1
+              ? sum + slice * call.width
+              : PartialSums(slice, call.width) + index++ * LineFloats(call.width);
+  }
+  kernels_.backward(call, Rows(call, slice), scratch, sums);
 }
 
 void Job::RunTask(int64_t task, float* scratch) {
@@ -144,12 +151,15 @@ void Job::AddPartialSums(const Backward& call) const {
       for (int64_t index = 0; index + step < slices_per_group_; index += 2 * step) {
         float* to = PartialSums(first + index, width);
         const float* from = PartialSums(first + index + step, width);
-        for (int64_t i = 0; i < width; ++i) to[i] += from[i];
-        for (int64_t i = line; i < line + width; ++i) to[i] += from[i];
+        for (int64_t sum = 0; sum < sum_count_; ++sum, to += line, from += line) {
+          for (int64_t i = 0; i < width; ++i) to[i] += from[i];
+        }
       }
     }
-    std::copy_n(PartialSums(first, width), width, call.dbeta + group * width);
-    std::copy_n(PartialSums(first, width) + line, width, call.dgamma + group * width);
+    int64_t index = 0;
+    for (float* sum : sums_.to) {
+      if (sum) std::copy_n(PartialSums(first, width) + index++ * line, width, sum + group * width);
+    }
   }
 }
 

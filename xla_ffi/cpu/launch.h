@@ -46,6 +46,8 @@ class Job {
   int64_t slices_per_group_, slices_, tasks_, workers_, scratch_floats_ = 0;
   // Slices of columns come after one more task for each row, which finds its means.
   int64_t row_tasks_ = 0;
+  ColumnSums sums_{};  // The call's own, for its first group.
+  int64_t sum_count_ = 0;
   RowMeans row_means_[kRowsPerBlock];
   std::unique_ptr<float[], Free> memory_;  // Each worker's scratch, then each slice's partial sums.
   std::atomic<int64_t> started_{0}, finished_{0};

@@ -49,6 +49,10 @@ inline void Store(T* to, Floats v, Streamed) {
   Stream(to, Narrow(v, T{}));
 }
 
+// For a sum that stays in the cache, whatever the lanes say of streaming.
+inline Whole Cached(Whole) { return {}; }
+inline Tail Cached(Tail lanes) { return lanes; }
+
 inline Floats ZeroPastEnd(Floats v, Whole) { return v; }
 inline Floats ZeroPastEnd(Floats v, Tail lanes) {
   Ints index;

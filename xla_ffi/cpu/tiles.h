@@ -39,6 +39,11 @@ T* Row(void* array, int64_t row, int64_t width) {
   return static_cast<T*>(array) + row * width;
 }
 
+template <class T>
+const T* RowIfAny(const void* array, int64_t row, int64_t width) {
+  return array ? Row<T>(array, row, width) : nullptr;
+}
+
 // Returns a function that prefetches a column of `row`, if there is such a row.
 template <class T>
 auto Prefetcher(const Call& call, const void* array, int64_t row) {

@@ -1,0 +1,59 @@
+"""Turns checked arguments into a primitive's operands. All of this is differentiated by JAX."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.custom_derivatives import SymbolicZero
+
+from jax_deepnorm._rules import dropout, meshes
+from jax_deepnorm._rules.signatures import Arrays, Signature, compute_dtype
+
+
+def complete(signature: Signature, arrays: Arrays, features: tuple[int, ...]) -> Arrays:
+    x, operands = arrays["x"], dict(arrays)
+    dtype = compute_dtype(array for array in arrays.values() if array.ndim)
+    names = {slot.name for slot in signature.operands}
+    for name, fill in (("gamma", jnp.ones), ("beta", jnp.zeros)):
+        if name in names and name not in arrays:
+            operands[name] = fill(features, x.dtype)
+    for name in ("alpha", "branch_scale"):
+        if name in arrays and arrays[name].ndim == 0:
+            operands[name] = jnp.broadcast_to(arrays[name].astype(dtype), features)
+    if "branch_scale" in operands and operands["branch_scale"].shape != features:
+        branch = operands["gx"].astype(dtype)
+        if "branch_bias" in operands:
+            branch += _like(operands.pop("branch_bias"), branch)
+        operands["gx"] = _gated(branch, _like(operands.pop("branch_scale"), branch))
+    if "dropout_key" in operands:
+        rows = meshes.by_rows_of(row_numbers(x.shape, len(features)), x, len(features))
+        operands["row_key"] = dropout.row_keys(operands.pop("dropout_key"), rows)
+    return meshes.align(signature, operands)
+
+
+def row_numbers(shape: tuple[int, ...], feature_ndim: int) -> Array:
+    rows = shape[:-feature_ndim]
+    return dropout.numbered(rows + (1,) * feature_ndim, range(len(rows)))
+
+
+def _like(array: Array, branch: Array) -> Array:
+    return jax.lax.broadcast_to_rank(array.astype(branch.dtype), branch.ndim)
+
+
+@jax.custom_jvp
+def _gated(branch: Array, gate: Array) -> Array:
+    return branch * gate
+
+
+def _gated_tangent(
+    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    """Dropout comes later, and an inf that it drops must not reach the gate's gradient."""
+    branch, gate = primals
+    factors = gate, jnp.where(jnp.isfinite(branch), branch, 0)
+    first, *others = (
+        t * f for t, f in zip(tangents, factors, strict=True) if not isinstance(t, SymbolicZero)
+    )
+    return _gated(branch, gate), sum(others, first)
+
+
+_gated.defjvp(_gated_tangent, symbolic_zeros=True)
