@@ -76,7 +76,7 @@ class Grouping:
             Role.ACTIVATION: self.activation,
             Role.PARAMETER: self.parameter,
             Role.STATISTIC: (*self.activation[:-1], 1),
-            Role.ROW_KEY: (*self.activation[:-1], 2),
+            Role.ROW_KEY: (*self.activation[:-1], 3),
         }[role]
 
     def _copy_axes(self, role: Role) -> tuple[int, ...]:

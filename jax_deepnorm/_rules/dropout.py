@@ -1,11 +1,9 @@
 """Dropout's mask. Its bits never change, and xla_ffi/cpu/dropout.h makes the same ones.
 
-With T(key, counter) for Threefry-2x32 with 13 rounds (Salmon et al., SC11):
-
-    row_key = T(key, (row, 0))         a, b = T(row_key, (column // 4, 0))
-
-Four neighbouring columns take the low and the high half of a, and then of b. An element is kept if
-its 16 bits are at least rate * 65536. Rows and columns are numbered in memory order.
+Threefry-2x32 with 13 rounds (Salmon et al., SC11) turns the key and the counter (column // 4, row)
+into two words, a and b. Four neighbouring columns take the low and the high half of a, and then of
+b. An element is kept if its 16 bits are at least rate * 65536. Rows and columns are numbered in
+memory order.
 """
 
 import math
@@ -48,18 +46,19 @@ def numbered(shape: tuple[int, ...], axes: Sequence[int]) -> Array:
 
 
 def row_keys(key_words: Array, rows: Array) -> Array:
-    """Two words along the last axis, where the rows' numbers have one."""
+    """For each row, the key's two words and the row's number: a kernel sees only its own shard."""
     first, second, *rest = [*key_words, *[jnp.uint32(0)] * (len(key_words) % 2)]
     key = first, second
     for pair in zip(rest[::2], rest[1::2], strict=True):  # Some kinds of key are longer.
         key = threefry(key, pair)
-    return jnp.concatenate(threefry(key, (rows, jnp.zeros_like(rows))), -1)
+    return jnp.concatenate([*(jnp.zeros_like(rows) + word for word in key), rows], -1)
 
 
 def keep(row_key: Array, features: tuple[int, ...], threshold: int) -> Array:
     """True where an element is kept."""
     shape = (1,) * (row_key.ndim - len(features)) + features
     column = numbered(shape, range(len(shape) - len(features), len(shape)))
-    a, b = threefry((row_key[..., :1], row_key[..., 1:]), (column >> 2, jnp.zeros_like(column)))
+    first, second, row = jnp.split(row_key, 3, -1)
+    a, b = threefry((first, second), (column >> 2, row))
     word = jnp.where(column & 2 == 0, a, b)
     return (word >> (column & 1) * 16) & 0xFFFF >= threshold

@@ -51,7 +51,7 @@ class Role(enum.Enum):
     ACTIVATION = enum.auto()  # groups + rows + features
     PARAMETER = enum.auto()  # groups + features
     STATISTIC = enum.auto()  # groups + rows + (1, ..., 1)
-    ROW_KEY = enum.auto()  # groups + rows + (1, ..., 1, 2)
+    ROW_KEY = enum.auto()  # groups + rows + (1, ..., 1, 3)
 
 
 class Element(enum.Enum):

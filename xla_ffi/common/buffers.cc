@@ -174,7 +174,7 @@ Block DecodeBlock(Named& operands, const Shapes& shapes, BlockAttributes attribu
   if (!std::isfinite(block.gain)) Reject("gain must be finite, got ", block.gain);
   if (const auto keys = operands.TakeAny("row_key")) {
     Dims dims = shapes.statistic;
-    dims.back() = 2;
+    dims.back() = 3;
     if (keys->buffer.element_type() != ffi::U32) {
       Reject("row_key must be uint32, got ", keys->buffer.element_type());
     }

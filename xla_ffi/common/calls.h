@@ -14,8 +14,9 @@ constexpr int64_t SizeOf(DType type) { return type == DType::kF32 ? 4 : 2; }
 //   h = alphas*x + dropout(gx + bias)*scale*gain
 struct Block {
   const float *alphas = nullptr, *bias = nullptr, *scale = nullptr;  // Shaped as parameters.
-  // [groups, rows, 2]. An element is dropped if its 16 random bits are below the threshold, which
-  // is from 1 to 65536. _rules/dropout.py defines the bits.
+  // [groups, rows, 3]: a key's two words, and the row's number. An element is dropped if its 16
+  // random bits are below the threshold, which is from 1 to 65536. _rules/dropout.py defines the
+  // bits.
   const uint32_t* row_keys = nullptr;
   int32_t threshold = 0;
   float gain = 1;

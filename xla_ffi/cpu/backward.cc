@@ -14,89 +14,153 @@ struct Scratch {
         totals(reinterpret_cast<double*>(t + LineFloats(call.width))) {}
   float *masks, *inverse_gamma, *n, *t;
   double* totals;
+  RowMeans means[kMaxTileRows];
 };
 
-// Writes dx and dgx, and overwrites the sums with these rows' own.
-template <class X, class Gx>
-__attribute__((flatten)) void BackwardBlock(const Backward& call, RowRange rows, Scratch scratch,
-                                            ColumnSums sums) {
-  const int64_t width = call.width, group = rows.group;
+// Leaves n, t and their means in scratch, and adds to dbeta and dgamma. source(r) gives a row's n.
+template <class X, bool kBothSums = false, class Source>
+DEEPNORM_PASS void SumRows(const Backward& call, Tile tile, Source source, Scratch& scratch,
+                           const ColumnSums& sums) {
+  const int64_t width = call.width;
   const double per_element = 1.0 / width;
-  const Tiling tile(width);
-  const float* gamma = Row<float>(call.gamma, group, width);
-  const bool bare = IsBare(call);
-  const bool streamed = ShouldStream<X>(call, 5, call.dx) && ShouldStream<Gx>(call, 5, call.dgx);
-  for (float* sum : sums.to) Clear(sum, 0, width);
-  float *dbeta = sums.to[kDbeta], *dgamma = sums.to[kDgamma], *dalphas = sums.to[kDalphas];
-  float *dbias = sums.to[kDbias], *dscale = sums.to[kDscale];
-
-  for (int64_t first = rows.begin; first < rows.end; first += tile.rows) {
-    const int64_t count = Min(tile.rows, rows.end - first);
-    float mean_t[kMaxTileRows], mean_tn[kMaxTileRows];
-
-    for (int64_t r = 0; r < count && call.block.row_keys; ++r) {
-      FillMask(call, first + r, scratch.masks + r * tile.stride);
-    }
-
-    for (int64_t r = 0; r < count; ++r) {
-      const int64_t row = first + r, at = r * tile.stride;
-      const X* dy_row = Row<X>(call.dy, row, width);
-      const auto prefetch_dy = Prefetcher<X>(call, call.dy, row + tile.rows);
-      float *n_row = scratch.n + at, *t_row = scratch.t + at;
-      const auto sum_along = [=](auto normalised) {
-        return SumAlongRow(width, [=](int64_t i, auto lanes, Floats& sum_t, Floats& sum_tn) {
+  const float* gamma = Row<float>(call.gamma, tile.group, width);
+  float *dbeta = sums.to[kDbeta], *dgamma = sums.to[kDgamma];
+  if (kBothSums && !(dbeta && dgamma)) __builtin_unreachable();  // Spares the loop two branches.
+  for (int64_t r = 0; r < tile.count; ++r) {
+    const X* dy_row = Row<X>(call.dy, tile.first + r, width);
+    const auto normalised = source(r);
+    const auto prefetch = Prefetcher<X>(call, call.dy, tile, r);
+    float *n_row = scratch.n + r * tile.stride, *t_row = scratch.t + r * tile.stride;
+    const Sums along =
+        SumAlongRow(width, [=](int64_t i, auto lanes, Floats& sum_t, Floats& sum_tn) {
           const Floats n = ZeroPastEnd(normalised(i, lanes), lanes);
           const Floats dy = Load(dy_row + i, lanes), t = dy * Load(gamma + i, lanes);
           Store(n_row + i, n);
           Store(t_row + i, t);
           Add(dbeta, i, lanes, dy);
           AddProduct(dgamma, i, lanes, dy, n);
-          prefetch_dy(i);
+          prefetch(i);
           sum_t += t;
           sum_tn = MulAdd(t, n, sum_tn);
         });
-      };
-      const auto inverse = [=](int64_t i, auto) { return Load(scratch.inverse_gamma + i); };
-      const Sums along =
-          call.y
-              ? sum_along(NormalisedFromOutput<X>(call, group, row, inverse))
-              : WithResidual<X, Gx>(call, bare, group, row, scratch.masks + at, [&](auto residual) {
-                  return sum_along(NormalisedFromInputs(call, row, residual));
-                });
-      mean_t[r] = static_cast<float>(along.first * per_element);
-      mean_tn[r] = static_cast<float>(along.second * per_element);
-    }
+    scratch.means[r] = {static_cast<float>(along.first * per_element),
+                        static_cast<float>(along.second * per_element)};
+  }
+}
 
-    for (int64_t r = 0; r < count; ++r) {
-      const int64_t row = first + r, at = r * tile.stride;
-      const float *n_row = scratch.n + at, *t_row = scratch.t + at;
-      X* dx = Row<X>(call.dx, row, width);
-      Gx* dgx = Row<Gx>(call.dgx, row, width);
-      const float rstd = call.rstd[row], offset = mean_t[r];
-      const Floats slope = Splat(-mean_tn[r]);
-      const auto prefetch_x = Prefetcher<X>(call, call.y ? call.y : call.x, row + tile.rows);
-      const auto prefetch_gx = Prefetcher<Gx>(call, call.gx, row + tile.rows);
-      WithResidual<X, Gx>(call, bare, group, row, scratch.masks + at, [=](auto residual) {
-        ForEachVector(width, streamed, [=](int64_t i, auto lanes) {
-          prefetch_x(i), prefetch_gx(i);
-          const Floats dh = MulAdd(Load(n_row + i), slope, Load(t_row + i) - offset) * rstd;
-          const Floats amplified = residual.Amplify(dh);
-          const Floats dbranch = residual.Drop(residual.Scale(amplified, i, lanes), i);
-          Store(dx + i, dh * residual.Alpha(i, lanes), lanes);
-          Store(dgx + i, dbranch, lanes);
-          if (residual.kIsBare) return;
-          Add(dbias, i, lanes, dbranch);
-          if (dalphas) AddProduct(dalphas, i, lanes, dh, Load(residual.x + i, lanes));
-          if (dscale)
-            AddProduct(dscale, i, lanes, amplified, residual.Drop(residual.Biased(i, lanes), i));
+template <class X>
+auto FromOutput(const Backward& call, Tile tile, const Scratch& scratch) {
+  const auto inverse = [stored = scratch.inverse_gamma](int64_t i, auto) {
+    return Load(stored + i);
+  };
+  return [=, &call](int64_t r) {
+    return NormalisedFromOutput<X>(call, tile.group, tile.first + r, inverse);
+  };
+}
+
+// Returns a function from a column to dh, for the tile's row r.
+inline auto SumGradient(const Backward& call, Tile tile, int64_t r, const Scratch& scratch) {
+  const float *n = scratch.n + r * tile.stride, *t = scratch.t + r * tile.stride;
+  const float rstd = call.rstd[tile.first + r], offset = scratch.means[r].t;
+  const Floats slope = Splat(-scratch.means[r].tn);
+  return [=](int64_t i) { return MulAdd(Load(n + i), slope, Load(t + i) - offset) * rstd; };
+}
+
+template <class X, class Gx, Kind kKind>
+Residual<X, Gx, kKind> ResidualOf(const Backward& call, Tile tile, int64_t r,
+                                  const Scratch& scratch) {
+  return {call, tile.group, tile.first + r, scratch.masks + r * tile.stride};
+}
+
+// These two are apart from the streaming stores, which any other store among them slows
+// severalfold.
+template <class X, class Gx, Kind kKind>
+DEEPNORM_PASS void AddToDbias(const Backward& call, Tile tile, const Scratch& scratch,
+                              float* dbias) {
+  for (int64_t r = 0; r < tile.count; ++r) {
+    const auto residual = ResidualOf<X, Gx, kKind>(call, tile, r, scratch);
+    const auto dh = SumGradient(call, tile, r, scratch);
+    const auto prefetch = Prefetcher<Gx>(call, call.gx, tile, r);
+    ForEachValue(
+        call.width, false, [=](int64_t i) { return prefetch(i), dh(i); },
+        [=](int64_t i, auto lanes, Floats value) {
+          Add(dbias, i, lanes, residual.BranchGradient(value, i, lanes));
         });
-      });
-    }
   }
 }
 
 template <class X, class Gx>
-void BackwardRows(const Backward& call, RowRange rows, Scratch scratch, ColumnSums sums) {
+DEEPNORM_PASS void AddToFactors(const Backward& call, Tile tile, const Scratch& scratch,
+                                float* dalphas, float* dscale) {
+  for (int64_t r = 0; r < tile.count; ++r) {
+    const auto residual = ResidualOf<X, Gx, Kind::kAny>(call, tile, r, scratch);
+    const auto dh = SumGradient(call, tile, r, scratch);
+    ForEachVector(call.width, false, [=](int64_t i, auto lanes) {
+      if (dalphas) AddProduct(dalphas, i, lanes, dh(i), Load(residual.x + i, lanes));
+      if (dscale) AddProduct(dscale, i, lanes, dh(i), residual.Unscaled(i, lanes));
+    });
+  }
+}
+
+// The earlier passes prefetch what they can, and this one the rest.
+template <class X, class Gx, Kind kKind>
+DEEPNORM_PASS void StoreGradients(const Backward& call, Tile tile, const void* stream_to_prefetch,
+                                  const Scratch& scratch) {
+  const int64_t width = call.width;
+  const bool streamed = ShouldStream<X>(call, 5, call.dx) && ShouldStream<Gx>(call, 5, call.dgx);
+  for (int64_t r = 0; r < tile.count; ++r) {
+    const auto residual = ResidualOf<X, Gx, kKind>(call, tile, r, scratch);
+    const auto dh = SumGradient(call, tile, r, scratch);
+    X* dx = Row<X>(call.dx, tile.first + r, width);
+    Gx* dgx = Row<Gx>(call.dgx, tile.first + r, width);
+    const auto prefetch_x = Prefetcher<X>(call, stream_to_prefetch, tile, r);
+    const auto prefetch_gx = Prefetcher<Gx>(call, call.dbias ? nullptr : call.gx, tile, r);
+    ForEachValue(
+        width, streamed, [=](int64_t i) { return prefetch_x(i), prefetch_gx(i), dh(i); },
+        [=](int64_t i, auto lanes, Floats value) {
+          Store(dx + i, value * residual.Alpha(i, lanes), lanes);
+        },
+        [=](int64_t i, auto lanes, Floats value) {
+          Store(dgx + i, residual.BranchGradient(value, i, lanes), lanes);
+        });
+  }
+}
+
+template <class X, class Gx, Kind kKind>
+void BackwardTile(const Backward& call, Tile tile, Scratch& scratch, const ColumnSums& sums) {
+  const bool dropout = call.block.row_keys;
+  const void* stream = call.y ? call.y : call.x;
+  const auto from_inputs = [&call, &scratch, tile](int64_t r) {
+    return NormalisedFromInputs(call, tile.first + r,
+                                ResidualOf<X, Gx, kKind>(call, tile, r, scratch));
+  };
+  if (dropout) FillMasks<X>(call, tile, stream, scratch.masks);
+  if (call.y) {
+    SumRows<X>(call, tile, FromOutput<X>(call, tile, scratch), scratch, sums);
+  } else if (call.dbeta && call.dgamma) {
+    SumRows<X, kKind != Kind::kAny>(call, tile, from_inputs, scratch, sums);
+  } else {
+    SumRows<X>(call, tile, from_inputs, scratch, sums);
+  }
+  if constexpr (kKind != Kind::kBare) {
+    if (call.dbias) AddToDbias<X, Gx, kKind>(call, tile, scratch, sums.to[kDbias]);
+    if (call.dalphas || call.dscale)
+      AddToFactors<X, Gx>(call, tile, scratch, sums.to[kDalphas], sums.to[kDscale]);
+  }
+  StoreGradients<X, Gx, kKind>(call, tile, dropout ? nullptr : stream, scratch);
+}
+
+// Writes dx and dgx, and overwrites the sums with these rows' own.
+template <class X, class Gx>
+void BackwardBlock(const Backward& call, RowRange rows, Scratch& scratch, const ColumnSums& sums) {
+  for (float* sum : sums.to) Clear(sum, 0, call.width);
+  ForEachTile(rows, call.width, [&](Tile tile) {
+    WithKind(call, [&](auto kind) { BackwardTile<X, Gx, kind>(call, tile, scratch, sums); });
+  });
+}
+
+template <class X, class Gx>
+void BackwardRows(const Backward& call, RowRange rows, Scratch& scratch, ColumnSums sums) {
   if (rows.end - rows.begin <= kRowsPerBlock)
     return BackwardBlock<X, Gx>(call, rows, scratch, sums);
   const int64_t width = call.width;
@@ -120,7 +184,7 @@ void BackwardRows(const Backward& call, RowRange rows, Scratch scratch, ColumnSu
 }  // namespace
 
 void RunBackward(const Backward& call, RowRange rows, float* memory, ColumnSums sums) {
-  const Scratch scratch(call, memory);
+  Scratch scratch(call, memory);
   if (call.y) {
     const auto inverse = InverseGamma(call, rows.group);
     ForEachVector(call.width, false, [=](int64_t i, auto lanes) {

@@ -11,7 +11,7 @@ template <class F>
 void WithSource(const Backward& call, int64_t group, F f) {
   WithElementTypes<BF16, F16>(call, [&](auto x, auto gx) {
     using X = decltype(x);
-    using Bare = Residual<X, decltype(gx), true>;
+    using Bare = Residual<X, decltype(gx), Kind::kBare>;
     const auto from_output = [&](int64_t row) {
       return NormalisedFromOutput<X>(call, group, row, InverseGamma(call, group));
     };
@@ -23,7 +23,7 @@ void WithSource(const Backward& call, int64_t group, F f) {
 }
 
 template <class X, class Source>
-__attribute__((flatten)) RowMeans MeansOfRow(const Backward& call, int64_t row, Source source) {
+DEEPNORM_PASS RowMeans MeansOfRow(const Backward& call, int64_t row, Source source) {
   const X* dy = Row<X>(call.dy, row, call.width);
   const float* gamma = Row<float>(call.gamma, row / call.rows, call.width);
   const auto normalised = source(row);
@@ -39,8 +39,8 @@ __attribute__((flatten)) RowMeans MeansOfRow(const Backward& call, int64_t row, 
 
 // Never streamed: among the ordinary stores to dbeta and dgamma, that is several times slower.
 template <class X, class Gx, class Source>
-__attribute__((flatten)) void BackwardColumns(const Backward& call, ColumnRange columns,
-                                              Source source, const RowMeans* means) {
+DEEPNORM_PASS void BackwardColumns(const Backward& call, ColumnRange columns, Source source,
+                                   const RowMeans* means) {
   const int64_t width = call.width, count = columns.end - columns.begin;
   const float alpha = call.alpha;
   const float* gamma = Row<float>(call.gamma, columns.group, width);

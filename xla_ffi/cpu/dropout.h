@@ -4,28 +4,41 @@
 #include <utility>
 
 #include "common/calls.h"
-#include "cpu/vectors.h"
+#include "cpu/tiles.h"
 
 namespace deepnorm::cpu {
 namespace {
 
 using Shorts = uint16_t __attribute__((vector_size(4 * kLanes)));
+using Bytes = uint8_t __attribute__((vector_size(4 * kLanes)));
 
-// Threefry-2x32 with 13 rounds, of the counters (a, 0). One vector alone would wait on itself.
-template <int N>
-inline void Threefry(const uint32_t* key, Words (&a)[N], Words (&b)[N]) {
-  constexpr int kRotations[] = {13, 15, 26, 6, 17, 29, 16, 24};
-  const uint32_t schedule[] = {key[0], key[1], key[0] ^ key[1] ^ 0x1bd11bda};
-  for (int n = 0; n < N; ++n) a[n] += schedule[0], b[n] = Words{} + schedule[1];
-#pragma GCC unroll 13
-  for (int round = 1; round <= 13; ++round) {
-    const int left = kRotations[(round - 1) % 8], step = round / 4;
-    for (int n = 0; n < N; ++n) {
-      a[n] += b[n];
-      b[n] = (b[n] << left | b[n] >> (32 - left)) ^ a[n];
-      if (round % 4 == 0) a[n] += schedule[step % 3], b[n] += schedule[(step + 1) % 3] + step;
-    }
+template <int kBits, size_t... I>
+inline Words RotateBytes(Bytes v, std::index_sequence<I...>) {
+  return Words(Bytes{v[I / 4 * 4 + (I + 4 - kBits / 8) % 4]...});
+}
+
+// Only AVX-512 has an instruction for this. With AVX2, a shuffle does for whole bytes.
+template <int kBits>
+inline Words Rotate(Words v) {
+  if constexpr (kLanes == 8 && kBits % 8 == 0) {
+    return RotateBytes<kBits>(Bytes(v), std::make_index_sequence<sizeof(v)>{});
   }
+  return v << kBits | v >> (32 - kBits);
+}
+
+// Threefry-2x32 with 13 rounds, from the counters (a, b) to the result, in place. One vector alone
+// would wait on itself.
+template <int kRound = 1, int N>
+inline void Threefry(const Words (&keys)[3], Words (&a)[N], Words (&b)[N]) {
+  constexpr int kRotations[] = {13, 15, 26, 6, 17, 29, 16, 24}, kStep = kRound / 4;
+#pragma GCC unroll 4
+  for (int n = 0; n < N; ++n) {
+    if (kRound == 1) a[n] += keys[0], b[n] += keys[1];
+    a[n] += b[n];
+    b[n] = Rotate<kRotations[(kRound - 1) % 8]>(b[n]) ^ a[n];
+    if (kRound % 4 == 0) a[n] += keys[kStep % 3], b[n] += keys[(kStep + 1) % 3] + kStep;
+  }
+  if constexpr (kRound < 13) Threefry<kRound + 1>(keys, a, b);
 }
 
 // Interleaves one half of a and b within each 128 bits, which is one instruction everywhere.
@@ -40,36 +53,57 @@ inline Vector Zip(Vector a, Vector b) {
   return Zip<kHalf>(a, b, std::make_index_sequence<sizeof(a) / sizeof(a[0])>{});
 }
 
-// N vectors of counters, each of which gives four vectors of mask, from `column` on.
+// A vector of counters gives this many columns.
+constexpr int64_t kMaskStep = 4 * kLanes;
+
 template <int N>
-inline void FillMaskAt(const uint32_t* key, int32_t threshold, int64_t column, float* mask) {
-  // In this order, zipping leaves each counter's four elements in their columns.
-  Words order, a[N], b[N];
-  for (int lane = 0; lane < kLanes; ++lane) order[lane] = lane % 4 * (kLanes / 4) + lane / 4;
-  for (int n = 0; n < N; ++n) a[n] = order + static_cast<uint32_t>(column / 4 + n * kLanes);
-  Threefry(key, a, b);
-  const auto last_dropped = static_cast<uint16_t>(threshold - 1);
-  for (int n = 0; n < N; ++n) {
+inline void FillMaskSteps(const Words (&keys)[3], Words& counters, Words row, Shorts last_dropped,
+                          float* to) {
+  Words a[N], b[N];
+#pragma GCC unroll 4
+  for (int n = 0; n < N; ++n) a[n] = counters, b[n] = row, counters += kLanes;
+  Threefry(keys, a, b);
+#pragma GCC unroll 4
+  for (int n = 0; n < N; ++n, to += kMaskStep) {
     const auto first = Words(Shorts(a[n]) <= last_dropped),
                second = Words(Shorts(b[n]) <= last_dropped);
     const auto low = Shorts(Zip<0>(first, second)), high = Shorts(Zip<1>(first, second));
-    const Shorts words[] = {Zip<0>(low, low), Zip<1>(low, low), Zip<0>(high, high),
-                            Zip<1>(high, high)};
-    for (int k = 0; k < 4; ++k)
-      std::memcpy(mask + column + (4 * n + k) * kLanes, &words[k], sizeof(Shorts));
+    Store(to, Floats(Zip<0>(low, low)));
+    Store(to + kLanes, Floats(Zip<1>(low, low)));
+    Store(to + 2 * kLanes, Floats(Zip<0>(high, high)));
+    Store(to + 3 * kLanes, Floats(Zip<1>(high, high)));
   }
 }
 
 // Writes a word for each column of a row: all ones if it is dropped, and otherwise zero. The last
-// vectors may run past the row's end.
-inline void FillMask(const Call& call, int64_t row, float* mask) {
-  constexpr int64_t kStep = 4 * kLanes;
-  const uint32_t key[] = {call.block.row_keys[2 * row], call.block.row_keys[2 * row + 1]};
+// vectors may run past the row's end. Memory would be idle meanwhile, so this prefetches a row too.
+template <class F>
+inline void FillMask(const Call& call, int64_t row, float* mask, F prefetch) {
+  const uint32_t* row_key = call.block.row_keys + 3 * row;
+  const Words first = Words{} + row_key[0], second = Words{} + row_key[1],
+              number = Words{} + row_key[2];
+  const Words keys[] = {first, second, first ^ second ^ 0x1bd11bda};
+  const Shorts last_dropped = Shorts{} + static_cast<uint16_t>(call.block.threshold - 1);
+  Words counters;  // In this order, zipping leaves each counter's four elements in their columns.
+  for (int lane = 0; lane < kLanes; ++lane) counters[lane] = lane % 4 * (kLanes / 4) + lane / 4;
   const int64_t width = call.width;
-  const int32_t threshold = call.block.threshold;
   int64_t i = 0;
-  for (; i + kStep < width; i += 2 * kStep) FillMaskAt<2>(key, threshold, i, mask);
-  if (i < width) FillMaskAt<1>(key, threshold, i, mask);
+  const auto fill = [&](auto steps) {
+    for (int64_t j = i; j < i + steps * kMaskStep && j < width; j += 16) prefetch(j);
+    FillMaskSteps<steps>(keys, counters, number, last_dropped, mask + i);
+    i += steps * kMaskStep;
+  };
+  while (width - i > 3 * kMaskStep) fill(std::integral_constant<int, 4>{});
+  if (width - i > kMaskStep) fill(std::integral_constant<int, 2>{});
+  if (width - i > 0) fill(std::integral_constant<int, 1>{});
+}
+
+template <class X>
+DEEPNORM_PASS void FillMasks(const Call& call, Tile tile, const void* to_prefetch, float* masks) {
+  for (int64_t r = 0; r < tile.count; ++r) {
+    FillMask(call, tile.first + r, masks + r * tile.stride,
+             Prefetcher<X>(call, to_prefetch, tile, r));
+  }
 }
 
 }  // namespace

@@ -7,73 +7,85 @@
 namespace deepnorm::cpu::DEEPNORM_ISA {
 namespace {
 
-template <class X, class Gx>
-__attribute__((flatten)) void ForwardRows(const Forward& call, RowRange rows, float* masks) {
-  const int64_t width = call.width;
-  const double per_element = 1.0 / width;
-  const Tiling tile(width);
-  const bool bare = IsBare(call);
-  float* scratch = masks + MaskFloats(call);
-  const float* gamma = Row<float>(call.gamma, rows.group, width);
-  const float* beta = Row<float>(call.beta, rows.group, width);
-  const bool streamed = ShouldStream<X>(call, 3, call.y);
-
-  for (int64_t first = rows.begin; first < rows.end; first += tile.rows) {
-    const int64_t count = Min(tile.rows, rows.end - first);
-    float *mean = call.mean + first, *rstd = call.rstd + first;
-
-    for (int64_t r = 0; r < count; ++r) {
-      float* h = scratch + r * tile.stride;
-      if (call.block.row_keys) FillMask(call, first + r, masks);
-      const Sums sums =
-          WithResidual<X, Gx>(call, bare, rows.group, first + r, masks, [=](auto residual) {
-            return SumAlongRow(width, [=](int64_t i, auto lanes, Floats& sum, Floats&) {
-              const Floats value = residual(i, lanes);
-              Store(h + i, value);
-              sum += value;
-            });
-          });
-      mean[r] = static_cast<float>(sums.first * per_element);
-    }
-
-    // Centring on the first mean avoids cancellation; mean(c) then corrects that mean's rounding.
-    for (int64_t r = 0; r < count; ++r) {
-      const float* h = scratch + r * tile.stride;
-      const float centre = mean[r];
-      const auto prefetch_x = Prefetcher<X>(call, call.x, first + r + tile.rows);
-      const Sums sums = SumAlongRow(width, [=](int64_t i, auto lanes, Floats& sum, Floats& square) {
-        const Floats c = ZeroPastEnd(Load(h + i) - centre, lanes);
-        prefetch_x(i);
-        sum += c;
-        square = MulAdd(c, c, square);
-      });
-      const double shift = sums.first * per_element;
-      const double variance = sums.second * per_element - shift * shift;
-      const float spread = static_cast<float>(variance < 0 ? 0 : variance) + call.epsilon;
-      mean[r] = static_cast<float>(centre + shift);
-      // An overflowed variance would give rstd = 0 and a finite, wrong y.
-      rstd[r] = spread <= FLT_MAX ? 1 / __builtin_sqrtf(spread) : __builtin_nanf("");
-    }
-
-    for (int64_t r = 0; r < count; ++r) {
-      const float* h = scratch + r * tile.stride;
-      X* y = Row<X>(call.y, first + r, width);
-      const float row_mean = mean[r], row_rstd = rstd[r];
-      const auto prefetch_gx = Prefetcher<Gx>(call, call.gx, first + r + tile.rows);
-      ForEachVector(width, streamed, [=](int64_t i, auto lanes) {
-        prefetch_gx(i);
-        const Floats n = (Load(h + i) - row_mean) * row_rstd;
-        Store(y + i, MulAdd(n, Load(gamma + i, lanes), Load(beta + i, lanes)), lanes);
-      });
-    }
+// Leaves h in scratch, and a first mean in call.mean.
+template <class X, class Gx, Kind kKind>
+DEEPNORM_PASS void FormSums(const Forward& call, Tile tile, const float* masks, float* scratch) {
+  const double per_element = 1.0 / call.width;
+  for (int64_t r = 0; r < tile.count; ++r) {
+    const Residual<X, Gx, kKind> residual(call, tile.group, tile.first + r,
+                                          masks + r * tile.stride);
+    float* h = scratch + r * tile.stride;
+    const Sums sums = SumAlongRow(call.width, [=](int64_t i, auto lanes, Floats& sum, Floats&) {
+      const Floats value = residual(i, lanes);
+      Store(h + i, value);
+      sum += value;
+    });
+    call.mean[tile.first + r] = static_cast<float>(sums.first * per_element);
   }
+}
+
+// Centring on the first mean avoids cancellation; mean(c) then corrects that mean's rounding.
+template <class X>
+DEEPNORM_PASS void FindStatistics(const Forward& call, Tile tile, const void* to_prefetch,
+                                  const float* scratch) {
+  const double per_element = 1.0 / call.width;
+  float *mean = call.mean + tile.first, *rstd = call.rstd + tile.first;
+  for (int64_t r = 0; r < tile.count; ++r) {
+    const float* h = scratch + r * tile.stride;
+    const float centre = mean[r];
+    const auto prefetch = Prefetcher<X>(call, to_prefetch, tile, r);
+    const Sums sums =
+        SumAlongRow(call.width, [=](int64_t i, auto lanes, Floats& sum, Floats& square) {
+          const Floats c = ZeroPastEnd(Load(h + i) - centre, lanes);
+          prefetch(i);
+          sum += c;
+          square = MulAdd(c, c, square);
+        });
+    const double shift = sums.first * per_element;
+    const double variance = sums.second * per_element - shift * shift;
+    const float spread = static_cast<float>(variance < 0 ? 0 : variance) + call.epsilon;
+    mean[r] = static_cast<float>(centre + shift);
+    // An overflowed variance would give rstd = 0 and a finite, wrong y.
+    rstd[r] = spread <= FLT_MAX ? 1 / __builtin_sqrtf(spread) : __builtin_nanf("");
+  }
+}
+
+template <class X, class Gx>
+DEEPNORM_PASS void StoreOutput(const Forward& call, Tile tile, const float* scratch) {
+  const int64_t width = call.width;
+  const float* gamma = Row<float>(call.gamma, tile.group, width);
+  const float* beta = Row<float>(call.beta, tile.group, width);
+  const bool streamed = ShouldStream<X>(call, 3, call.y);
+  for (int64_t r = 0; r < tile.count; ++r) {
+    const float* h = scratch + r * tile.stride;
+    X* y = Row<X>(call.y, tile.first + r, width);
+    const float mean = call.mean[tile.first + r], rstd = call.rstd[tile.first + r];
+    const auto prefetch = Prefetcher<Gx>(call, call.gx, tile, r);
+    ForEachVector(width, streamed, [=](int64_t i, auto lanes) {
+      prefetch(i);
+      const Floats n = (Load(h + i) - mean) * rstd;
+      Store(y + i, MulAdd(n, Load(gamma + i, lanes), Load(beta + i, lanes)), lanes);
+    });
+  }
+}
+
+template <class X, class Gx>
+void ForwardRows(const Forward& call, RowRange rows, float* masks, float* scratch) {
+  const bool dropout = call.block.row_keys;
+  ForEachTile(rows, call.width, [&](Tile tile) {
+    if (dropout) FillMasks<X>(call, tile, call.x, masks);
+    WithKind(call, [&](auto kind) { FormSums<X, Gx, kind>(call, tile, masks, scratch); });
+    FindStatistics<X>(call, tile, dropout ? nullptr : call.x, scratch);
+    StoreOutput<X, Gx>(call, tile, scratch);
+  });
 }
 
 }  // namespace
 
 void RunForward(const Forward& call, RowRange rows, float* scratch) {
-  WithElementTypes<BF16, F16>(
-      call, [&](auto x, auto gx) { ForwardRows<decltype(x), decltype(gx)>(call, rows, scratch); });
+  WithElementTypes<BF16, F16>(call, [&](auto x, auto gx) {
+    ForwardRows<decltype(x), decltype(gx)>(call, rows, scratch, scratch + MaskFloats(call));
+  });
   Fence();
 }
 

@@ -37,12 +37,12 @@ inline auto InverseGamma(const Backward& call, int64_t group) {
 // Adds to a sum over rows, if it is wanted.
 template <class Lanes>
 void Add(float* sum, int64_t i, Lanes lanes, Floats term) {
-  if (sum) Store(sum + i, Load(sum + i, lanes) + term, Cached(lanes));
+  if (sum) Store(sum + i, Load(sum + i, lanes) + term, lanes);
 }
 
 template <class Lanes>
 void AddProduct(float* sum, int64_t i, Lanes lanes, Floats a, Floats b) {
-  if (sum) Store(sum + i, MulAdd(a, b, Load(sum + i, lanes)), Cached(lanes));
+  if (sum) Store(sum + i, MulAdd(a, b, Load(sum + i, lanes)), lanes);
 }
 
 inline void Clear(float* sum, int64_t begin, int64_t end) {

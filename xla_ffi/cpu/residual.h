@@ -1,17 +1,31 @@
 // h = alpha*x + branch for one row, rounded the same way in every kernel.
 #pragma once
 
+#include <type_traits>
+
 #include "cpu/dropout.h"
 #include "cpu/tiles.h"
 
 namespace deepnorm::cpu {
 namespace {
 
-// The block's options are chosen at run time, by branches that always go the same way. Only the
-// bare call, which has none, is compiled apart.
-template <class X, class Gx, bool kBare>
+// Options are chosen at run time, by branches that always go the same way. Several of them for each
+// vector cost as much as the arithmetic, so the two commonest kinds of call are compiled apart.
+enum class Kind { kBare, kBiased, kAny };  // kBiased has a bias, and perhaps dropout and a gain.
+
+// Calls f(kind), with the call's Kind as a constant.
+template <class Call, class F>
+void WithKind(const Call& call, F f) {
+  const Block& block = call.block;
+  if (IsBare(call)) return f(std::integral_constant<Kind, Kind::kBare>{});
+  if (block.bias && !block.alphas && !block.scale)
+    return f(std::integral_constant<Kind, Kind::kBiased>{});
+  return f(std::integral_constant<Kind, Kind::kAny>{});
+}
+
+template <class X, class Gx, Kind kKind>
 struct Residual {
-  static constexpr bool kIsBare = kBare;
+  static constexpr bool kBare = kKind == Kind::kBare, kAny = kKind == Kind::kAny;
 
   // `row_mask` is where FillMask puts this row's.
   template <class Call>
@@ -27,7 +41,7 @@ struct Residual {
 
   template <class Lanes>
   Floats Alpha(int64_t i, Lanes lanes) const {
-    return !kBare && alphas ? Load(alphas + i, lanes) : Splat(alpha);
+    return kAny && alphas ? Load(alphas + i, lanes) : Splat(alpha);
   }
 
   // Not a product, so that a dropped inf is 0.
@@ -36,22 +50,26 @@ struct Residual {
   }
 
   template <class Lanes>
-  Floats Biased(int64_t i, Lanes lanes) const {
-    const Floats v = Load(gx + i, lanes);
-    return !kBare && bias ? v + Load(bias + i, lanes) : v;
+  Floats Scale(Floats v, int64_t i, Lanes lanes) const {
+    return kAny && scale ? v * Load(scale + i, lanes) : v;
   }
 
-  Floats Amplify(Floats v) const { return kBare ? v : v * gain; }
-
+  // The branch, but for its scale.
   template <class Lanes>
-  Floats Scale(Floats v, int64_t i, Lanes lanes) const {
-    return !kBare && scale ? v * Load(scale + i, lanes) : v;
+  Floats Unscaled(int64_t i, Lanes lanes) const {
+    const Floats v = Load(gx + i, lanes);
+    if (kBare) return v;
+    return Drop(!kAny || bias ? v + Load(bias + i, lanes) : v, i) * gain;
   }
 
   template <class Lanes>
   Floats operator()(int64_t i, Lanes lanes) const {
-    const Floats branch = Scale(Amplify(Drop(Biased(i, lanes), i)), i, lanes);
-    return MulAdd(Alpha(i, lanes), Load(x + i, lanes), branch);
+    return MulAdd(Alpha(i, lanes), Load(x + i, lanes), Scale(Unscaled(i, lanes), i, lanes));
+  }
+
+  template <class Lanes>
+  Floats BranchGradient(Floats dh, int64_t i, Lanes lanes) const {
+    return kBare ? dh : Drop(Scale(dh * gain, i, lanes), i);
   }
 
   const X* x;
@@ -59,13 +77,6 @@ struct Residual {
   const float *alphas, *bias, *scale, *mask;
   float alpha, gain;
 };
-
-// Calls f with the row's Residual.
-template <class X, class Gx, class Call, class F>
-auto WithResidual(const Call& call, bool bare, int64_t group, int64_t row, const float* mask, F f) {
-  return bare ? f(Residual<X, Gx, true>(call, group, row, mask))
-              : f(Residual<X, Gx, false>(call, group, row, mask));
-}
 
 }  // namespace
 }  // namespace deepnorm::cpu

@@ -49,10 +49,6 @@ inline void Store(T* to, Floats v, Streamed) {
   Stream(to, Narrow(v, T{}));
 }
 
-// For a sum that stays in the cache, whatever the lanes say of streaming.
-inline Whole Cached(Whole) { return {}; }
-inline Tail Cached(Tail lanes) { return lanes; }
-
 inline Floats ZeroPastEnd(Floats v, Whole) { return v; }
 inline Floats ZeroPastEnd(Floats v, Tail lanes) {
   Ints index;
@@ -68,6 +64,27 @@ inline void ForEachVector(int64_t width, bool streamed, F f) {
   for (; i + 2 * kLanes <= width; i += 2 * kLanes) f(i, Whole{}), f(i + kLanes, Whole{});
   if (i + kLanes <= width) f(i, Whole{}), i += kLanes;
   if (i < width) f(i, Tail{width - i});
+}
+
+// Calls each use(column, lanes, value) with make(column). One use has four vectors in a row,
+// because streaming stores are several times slower if others come between those of a cache line.
+template <class Make, class... Uses>
+inline void ForEachValue(int64_t width, bool streamed, Make make, Uses... uses) {
+  int64_t i = 0;
+  const auto by_fours = [&](auto lanes) {
+    for (; i + 4 * kLanes <= width; i += 4 * kLanes) {
+      const int64_t j = i + kLanes, k = j + kLanes, l = k + kLanes;
+      const Floats a = make(i), b = make(j), c = make(k), d = make(l);
+      ((uses(i, lanes, a), uses(j, lanes, b), uses(k, lanes, c), uses(l, lanes, d)), ...);
+    }
+  };
+  const auto one = [&](auto lanes) {
+    const Floats value = make(i);
+    (uses(i, lanes, value), ...);
+  };
+  streamed ? by_fours(Streamed{}) : by_fours(Whole{});
+  for (; i + kLanes <= width; i += kLanes) one(Whole{});
+  if (i < width) one(Tail{width - i});
 }
 
 struct Sums {

@@ -22,12 +22,23 @@ constexpr int64_t kMinStreamedBytes = 12 << 20;
 
 constexpr int64_t Min(int64_t a, int64_t b) { return a < b ? a : b; }
 
-struct Tiling {
-  explicit Tiling(int64_t width)
-      : stride((width + kLanes - 1) / kLanes * kLanes),
-        rows(Min(kMaxTileRows, LineFloats(width) / stride)) {}
-  int64_t stride, rows;
+// A pass is compiled alone, with all that it calls: inlined into one function, they spill
+// registers.
+#define DEEPNORM_PASS __attribute__((noinline, flatten))
+
+// The rows [first, first + count) of a group. In a scratch line they start `stride` floats apart.
+struct Tile {
+  int64_t group, first, count, stride, capacity;
 };
+
+template <class F>
+void ForEachTile(RowRange rows, int64_t width, F f) {
+  const int64_t stride = (width + kLanes - 1) / kLanes * kLanes;
+  const int64_t capacity = Min(kMaxTileRows, LineFloats(width) / stride);
+  for (int64_t first = rows.begin; first < rows.end; first += capacity) {
+    f(Tile{rows.group, first, Min(capacity, rows.end - first), stride, capacity});
+  }
+}
 
 template <class T>
 const T* Row(const void* array, int64_t row, int64_t width) {
@@ -44,9 +55,10 @@ const T* RowIfAny(const void* array, int64_t row, int64_t width) {
   return array ? Row<T>(array, row, width) : nullptr;
 }
 
-// Returns a function that prefetches a column of `row`, if there is such a row.
+// Returns a function that prefetches a column of the next tile's row r, if there is one.
 template <class T>
-auto Prefetcher(const Call& call, const void* array, int64_t row) {
+auto Prefetcher(const Call& call, const void* array, Tile tile, int64_t r) {
+  const int64_t row = tile.first + tile.capacity + r;
   const bool wanted = array && row < call.groups * call.rows && call.width <= kMaxPrefetchWidth;
   const T* from = wanted ? Row<T>(array, row, call.width) : nullptr;
   return [from](int64_t i) {
