@@ -1,6 +1,7 @@
 """What the linen and nnx layers share. Imports no Flax."""
 
-from typing import Protocol
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +21,13 @@ class Fields(Protocol):
     implementation: Implementation | None
     save: Save
     forward_mode: bool
+    dropout_rate: float
+
+
+class Parameters(NamedTuple):
+    scale: Array | None
+    bias: Array | None
+    branch_bias: Array | None
 
 
 def check_initial_scale(scale_init: Initializer, features: int, dtype: DTypeLike) -> None:
@@ -35,8 +43,23 @@ def check_initial_scale(scale_init: Initializer, features: int, dtype: DTypeLike
         )
 
 
+def dropout(
+    layer: Fields, is_off: Callable[[], bool], draw_key: Callable[[], Array]
+) -> tuple[float, Array | None]:
+    """The rate and the key. As in Flax's Dropout, no key is drawn unless it changes the result."""
+    rate = _checks.rate("dropout_rate", layer.dropout_rate)
+    if rate == 0 or is_off():
+        return 0.0, None
+    return rate, draw_key() if rate < 1 else jax.random.key(0)
+
+
 def apply(
-    layer: Fields, x: ArrayLike, gx: ArrayLike, scale: Array | None, bias: Array | None
+    layer: Fields,
+    x: ArrayLike,
+    gx: ArrayLike,
+    parameters: Parameters,
+    branch_scale: ArrayLike | None,
+    rate_and_key: tuple[float, Array | None],
 ) -> Array:
     """`deep_norm` with the layer's fields. Only the result is ever narrowed."""
     x = _checks.array("x", x)
@@ -49,10 +72,14 @@ def apply(
     y = deep_norm(
         x,
         gx,
-        scale,
-        bias,
+        parameters.scale,
+        parameters.bias,
         alpha=layer.alpha,
         epsilon=layer.epsilon,
+        branch_bias=parameters.branch_bias,
+        branch_scale=branch_scale,
+        dropout_rate=rate_and_key[0],
+        dropout_key=rate_and_key[1],
         implementation=layer.implementation,
         save=layer.save,
         forward_mode=layer.forward_mode,

@@ -15,6 +15,9 @@ class DeepNorm(nn.Module):
 
     The fields are `nn.LayerNorm`'s and `deep_norm`'s. The parameters are `scale` and `bias`, so a
     LayerNorm's checkpoint loads unchanged. The output has x's dtype unless `dtype` is given.
+
+    `use_branch_bias` adds the parameter `branch_bias`, in place of the last Dense's own. With a
+    `dropout_rate`, `deterministic`, `rng_collection` and `rng` are as in `nn.Dropout`.
     """
 
     alpha: ArrayLike
@@ -28,15 +31,36 @@ class DeepNorm(nn.Module):
     implementation: _api.Implementation | None = None
     save: _api.Save = "inputs"
     forward_mode: bool = False
+    use_branch_bias: bool = False
+    dropout_rate: float = 0.0
+    deterministic: bool | None = None
+    rng_collection: str = "dropout"
 
     @nn.compact
-    def __call__(self, x: ArrayLike, gx: ArrayLike) -> Array:
+    def __call__(
+        self,
+        x: ArrayLike,
+        gx: ArrayLike,
+        *,
+        branch_scale: ArrayLike | None = None,
+        deterministic: bool | None = None,
+        rng: Array | None = None,
+    ) -> Array:
         features = _checks.feature_shape(_checks.arrays(x=x))
-        scale = bias = None
+        scale = bias = branch_bias = None
         if self.use_scale:
             if self.save == "output" and self.is_initializing():
                 _layers.check_initial_scale(self.scale_init, features[0], self.param_dtype)
             scale = self.param("scale", self.scale_init, features, self.param_dtype)
         if self.use_bias:
             bias = self.param("bias", self.bias_init, features, self.param_dtype)
-        return _layers.apply(self, x, gx, scale, bias)
+        if self.use_branch_bias:
+            zeros = nn.initializers.zeros
+            branch_bias = self.param("branch_bias", zeros, features, self.param_dtype)
+        dropout = _layers.dropout(
+            self,
+            lambda: nn.merge_param("deterministic", self.deterministic, deterministic),
+            lambda: self.make_rng(self.rng_collection) if rng is None else rng,
+        )
+        parameters = _layers.Parameters(scale, bias, branch_bias)
+        return _layers.apply(self, x, gx, parameters, branch_scale, dropout)

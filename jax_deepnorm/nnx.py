@@ -18,7 +18,18 @@ class DeepNorm(nnx.Module):
     The arguments are `nnx.LayerNorm`'s and `deep_norm`'s. The parameters are `scale` and `bias`, so
     a LayerNorm's checkpoint loads unchanged. The output has x's dtype unless `dtype` is given.
     To learn alpha, pass an `nnx.Param`.
+
+    `use_branch_bias` adds the parameter `branch_bias`, in place of the last Linear's own. With a
+    `dropout_rate`, `deterministic`, `rng_collection` and `rngs` are as in `nnx.Dropout`.
     """
+
+    # For a layer that was pickled without them.
+    branch_bias: nnx.Param[Array] | None = None
+    use_branch_bias = False
+    dropout_rate = 0.0
+    deterministic: bool | None = None
+    rng_collection = "dropout"
+    rngs: nnx.RngStream | None = None
 
     def __init__(
         self,
@@ -35,6 +46,10 @@ class DeepNorm(nnx.Module):
         implementation: _api.Implementation | None = None,
         save: _api.Save = "inputs",
         forward_mode: bool = False,
+        use_branch_bias: bool = False,
+        dropout_rate: float = 0.0,
+        deterministic: bool | None = None,
+        rng_collection: str = "dropout",
         rngs: nnx.Rngs,
     ) -> None:
         _checks.save(save, forward_mode)
@@ -46,6 +61,10 @@ class DeepNorm(nnx.Module):
 
         self.scale = nnx.data(parameter(scale_init) if use_scale else None)
         self.bias = nnx.data(parameter(bias_init) if use_bias else None)
+        if use_branch_bias:
+            self.branch_bias = nnx.Param(jnp.zeros(num_features, param_dtype))
+        if _checks.rate("dropout_rate", dropout_rate):  # Otherwise the state is a LayerNorm's.
+            self.rngs = rngs[rng_collection].fork()
         self.num_features = num_features
         self.alpha = cast(ArrayLike, alpha)  # A Variable converts itself.
         self.epsilon = epsilon
@@ -56,11 +75,44 @@ class DeepNorm(nnx.Module):
         self.implementation = implementation
         self.save = save
         self.forward_mode = forward_mode
+        self.use_branch_bias = use_branch_bias
+        self.dropout_rate = dropout_rate
+        self.deterministic = deterministic
+        self.rng_collection = rng_collection
 
-    def __call__(self, x: ArrayLike, gx: ArrayLike) -> Array:
+    def __call__(
+        self,
+        x: ArrayLike,
+        gx: ArrayLike,
+        *,
+        branch_scale: ArrayLike | nnx.Variable[Array] | None = None,
+        deterministic: bool | None = None,
+        rngs: nnx.Rngs | nnx.RngStream | Array | None = None,
+    ) -> Array:
         if (shape := _checks.array("x", x).shape)[-1:] != (self.num_features,):
             raise ValueError(
                 f"x's last axis must match num_features={self.num_features}, got shape {shape}."
             )
-        scale, bias = (None if p is None else p[...] for p in (self.scale, self.bias))
-        return _layers.apply(self, x, gx, scale, bias)
+        values = (None if p is None else p[...] for p in (self.scale, self.bias, self.branch_bias))
+        dropout = _layers.dropout(
+            self,
+            lambda: bool(self.deterministic if deterministic is None else deterministic),
+            lambda: self._draw_key(self.rngs if rngs is None else rngs),
+        )
+        scaled_by = cast(ArrayLike | None, branch_scale)
+        return _layers.apply(self, x, gx, _layers.Parameters(*values), scaled_by, dropout)
+
+    def set_view(self, deterministic: bool | None = None) -> None:
+        """For `nnx.view`.
+
+        Args:
+            deterministic: True turns dropout off.
+        """
+        if deterministic is not None:
+            self.deterministic = deterministic
+
+    def _draw_key(self, rngs: nnx.Rngs | nnx.RngStream | Array | None) -> Array:
+        if rngs is None:
+            raise ValueError("this layer was made without dropout, so pass rngs to its call.")
+        stream = rngs[self.rng_collection] if isinstance(rngs, nnx.Rngs) else rngs
+        return stream() if isinstance(stream, nnx.RngStream) else stream
