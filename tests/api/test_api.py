@@ -14,6 +14,7 @@ from tests.support.harness import MODES
 
 X, GX, GAMMA, BETA, DY = oracle.inputs((3, 8))
 STATISTIC = np.ones((3, 1), np.float32)
+DROPOUT = {"dropout_rate": 0.5, "dropout_key": np.ones(2, np.uint32)}
 
 BAD_FOR_ALL = [
     ({"gx": GX[:1]}, ValueError, r"gx must have x's shape \(3, 8\), got \(1, 8\)"),
@@ -28,7 +29,7 @@ BAD_FOR_ALL = [
     ({"x": X.astype(jnp.float8_e4m3fn)}, TypeError, "got float8_e4m3fn"),
     ({"x": X.tolist()}, TypeError, "x must be a JAX or NumPy array, got list"),
     ({"gx": None}, TypeError, "gx must be a JAX or NumPy array, got NoneType"),
-    ({"alpha": np.ones(2)}, ValueError, r"alpha must be a scalar, got shape \(2,\)"),
+    ({"alpha": np.ones(2)}, ValueError, r"alpha must .* \(2,\)"),
     ({"alpha": jnp.ones}, TypeError, "alpha must be a real number"),
     ({"alpha": "2"}, TypeError, "alpha must be a real number"),
     ({"alpha": None}, TypeError, "alpha must be a real number"),
@@ -53,6 +54,24 @@ BAD_FOR_FORWARD = [
 BAD_FOR_DEEP_NORM = [
     ({"save": "outputs"}, ValueError, "save must be 'inputs' or 'output'"),
     ({"save": "output", "forward_mode": True}, ValueError, "Drop one"),
+    ({"alpha": X}, ValueError, r"alpha must have the shape \(8,\) .* got \(3, 8\)"),
+    ({"branch_bias": X}, ValueError, r"branch_bias must have the shape \(8,\) .* got \(3, 8\)"),
+    ({"branch_bias": 1.0}, TypeError, "branch_bias must be a JAX or NumPy array, got float"),
+    ({"branch_bias": np.arange(8)}, TypeError, "branch_bias must be float32.*got int32"),
+    ({"branch_scale": GAMMA[:3]}, ValueError, r"broadcast .* got \(3,\).* shape \(3, 1\)"),
+    ({"branch_scale": X[None]}, ValueError, r"branch_scale must broadcast .* got \(1, 3, 8\)"),
+    ({"branch_scale": STATISTIC > 0}, TypeError, "branch_scale must be float32.*got bool"),
+    ({"branch_scale": [1.0] * 8}, TypeError, "branch_scale must be a real number"),
+    ({"branch_scale": np.inf}, ValueError, "branch_scale must be finite"),
+    (DROPOUT | {"branch_scale": 3e38}, ValueError, r"\(1 - dropout_rate\) must be finite"),
+    ({"dropout_rate": 0.1}, ValueError, "dropout needs a dropout_key"),
+    (DROPOUT | {"dropout_rate": -0.1}, ValueError, "dropout_rate must be from 0 to 1, got -0.1"),
+    (DROPOUT | {"dropout_rate": 10}, ValueError, "dropout_rate must be from 0 to 1, got 10"),
+    (DROPOUT | {"dropout_rate": np.nan}, ValueError, "dropout_rate must be finite"),
+    (DROPOUT | {"dropout_rate": None}, TypeError, "dropout_rate must be a real number"),
+    (DROPOUT | {"dropout_key": 0}, TypeError, "dropout_key must be a JAX key.* got int"),
+    (DROPOUT | {"dropout_key": GAMMA[:2]}, TypeError, "must be a JAX key.* got float32"),
+    (DROPOUT | {"dropout_key": np.ones((3, 2), np.uint32)}, ValueError, "must be a single key"),
 ]
 BAD_FOR_GRAD = [
     ({"dy": DY[:2]}, ValueError, "dy must have x's shape"),
@@ -77,8 +96,14 @@ def test_bad_input(function, change, error, message):
 def test_bad_jax_scalars():
     with pytest.raises(ValueError, match="alpha must be finite"):
         deep_norm(X, GX, alpha=jnp.array(np.inf))
-    with pytest.raises(ValueError, match="alpha must be a scalar"):
+    with pytest.raises(ValueError, match="alpha must have the shape"):
         jax.jit(lambda alpha: deep_norm(X, GX, alpha=alpha))(jnp.ones(1))
+    with pytest.raises(ValueError, match="alpha must be a scalar"):
+        deep_norm_fwd(X, GX, alpha=jnp.ones(8))
+    with pytest.raises(TypeError, match="dropout_rate must be known at trace time"):
+        jax.jit(lambda rate: deep_norm(X, GX, alpha=1, **DROPOUT | {"dropout_rate": rate}))(0.1)
+    with pytest.raises(ValueError, match=r"must be a single key, got shape \(2,\)"):
+        deep_norm(X, GX, alpha=1, dropout_rate=0.1, dropout_key=jax.random.split(jax.random.key(0)))
     with pytest.raises(TypeError, match="epsilon must be known at trace time"):
         jax.jit(lambda epsilon: deep_norm(X, GX, alpha=1, epsilon=epsilon))(1e-6)
     with pytest.raises(TypeError, match="alpha"):

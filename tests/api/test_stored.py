@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jax_deepnorm
-from tests.support import harness, oracle, stand_ins
+from tests.support import block, harness, oracle, stand_ins
 from tests.support.builds import ROOT
 from tests.support.harness import ALPHA, SAVES, with_gradients
 
@@ -35,6 +35,14 @@ def test_exports_for_the_cpu(stored, save):
     oracle.assert_within(dict(zip(NAMES, values, strict=True)), oracle.solve(case, ALPHA))
 
 
+def test_an_export_of_the_block(stored):
+    """It holds the gradient with both kinds of `save`, for a symbolic batch."""
+    case, dy = block.inputs((3, 5, 24))
+    for results in harness.run("cpu", stored("cpu_block").call, case, dy):
+        assert len(results) == len(case)
+        block.assert_within(results, case, dy)
+
+
 @pytest.mark.parametrize("name", ["ascend", "cuda"])
 def test_exports_for_other_platforms_run_on_their_stand_ins(stored, name, cann, monkeypatch):
     """Each holds the gradient with both kinds of `save`, and CUDA's a workspace of its own size."""
@@ -53,13 +61,17 @@ def test_exports_for_other_platforms_run_on_their_stand_ins(stored, name, cann, 
 def test_pickled_layers(framework, request):
     case = oracle.inputs((3, 64))._replace(gamma=np.full(64, 2, "f"), beta=np.full(64, 0.5, "f"))
     if framework == "nnx":
-        request.getfixturevalue("nnx")
+        nnx = request.getfixturevalue("nnx")
     layer = pickle.loads(fixture(f"{framework}_layer.pickle"))
     if framework == "linen":
         layer = layer.bind({"params": {"scale": case.gamma, "bias": case.beta}})
     assert layer.save == "output"
     references = oracle.solve(case, ALPHA, epsilon=1e-5)
     oracle.assert_within({"y": layer(case.x, case.gx)}, references, names=["y"])
+    if framework == "nnx":
+        layer.eval()
+        y = nnx.jit(lambda layer: layer(case.x, case.gx))(layer)
+        oracle.assert_within({"y": y}, references, names=["y"])
 
 
 def test_the_paths_by_which_pickles_name_our_functions_and_results():

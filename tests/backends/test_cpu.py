@@ -8,10 +8,19 @@ import sys
 import pytest
 
 from jax_deepnorm import backends
-from tests.support import harness, oracle
+from tests.support import block, harness, oracle
 from tests.support.oracle import BF16, F32
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's process controls")
+
+NUMERICAL = [
+    "accuracy.py",
+    "known_faults.py",
+    "derivatives.py::test_save_output_is_accurate_to_ys_rounding",
+    "block.py::test_dtypes",
+    "block.py::test_the_mask_at_every_ragged_end",
+    "block.py::test_constant_rows_stay_exact",
+]
 
 
 def digest():
@@ -19,6 +28,8 @@ def digest():
     for shape, dtype in [((3001, 515), F32), ((20000, 64), BF16), ((9, 70001), F32)]:
         function = harness.both_primitives("cpu")
         arrays += harness.run("cpu", function, *oracle.inputs(shape, dtype)).values()
+        function = block.with_gradients(block.ours("cpu"))
+        arrays += harness.run("cpu", function, *block.inputs(shape, dtype=dtype)).values()
     return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
 
 
@@ -38,17 +49,9 @@ def test_the_same_bits_on_every_run_and_for_any_number_of_threads():
 def test_the_other_instruction_sets_pass_the_numerical_tests(isa):
     forced = {"JAX_DEEPNORM_CPU_ISA": isa}
     assert f"{isa} kernels" in harness.python("-m", "jax_deepnorm", **forced)
-    files = (
-        "tests/suite/test_accuracy.py",
-        "tests/suite/test_known_faults.py",
-        "tests/suite/test_derivatives.py",
-    )
-    only = (
-        "--implementation=cpu",
-        "-k",
-        "not (test_derivatives or statistics_held) or save_output_is",
-    )
-    assert " passed" in harness.python("-m", "pytest", "-q", *only, *files, **forced)
+    tests = [f"tests/suite/test_{name}" for name in NUMERICAL]
+    only = "--implementation=cpu", "-k", "not statistics_held"
+    assert " passed" in harness.python("-m", "pytest", "-q", *only, *tests, **forced)
 
 
 @linux

@@ -1,11 +1,13 @@
 """The C++ alone: under sanitizers, built by clang, and for other processors under QEMU."""
 
+import functools
 import itertools
 import platform
 
 import pytest
 
 from tests.support import driver, harness, oracle, stand_ins
+from tests.support.block import FUSED, USUAL
 from tests.support.builds import build, require
 from tests.support.oracle import BF16, F16, F32, KERNEL_DTYPES
 
@@ -20,6 +22,13 @@ CPU_PROBLEMS = [
     ((1, 1301, 1024), (F32, BF16)),  # Streamed, unless misaligned.
     ((2, 5, 70001), (BF16, BF16)),  # Shared by columns.
 ]
+CPU_BLOCK_PROBLEMS = [
+    *zip(CPU_SHAPES, itertools.cycle(KERNEL_DTYPES), itertools.repeat(USUAL)),
+    *zip(CPU_SHAPES[::-1], itertools.cycle(KERNEL_DTYPES), itertools.repeat(FUSED)),
+    ((1, 40, 64), (BF16, BF16), {"dropout_key": ()}),  # The mask runs past a full tile.
+    ((2, 601, 515), (F32, F16), FUSED),
+    ((1, 1301, 1024), (F32, BF16), USUAL),
+]
 
 
 def check_cpu(*command, isa, **environment):
@@ -27,6 +36,9 @@ def check_cpu(*command, isa, **environment):
         assert cpu.name == isa
         for shape, dtypes in CPU_PROBLEMS:
             assert cpu.check(shape, dtypes) == cpu.check(shape, dtypes, 7, misaligned=True)
+        for shape, dtypes, options in CPU_BLOCK_PROBLEMS:
+            check = functools.partial(cpu.check, shape, dtypes, options=options)
+            assert check() == check(7, misaligned=True)
 
 
 @pytest.mark.parametrize("isa", harness.instruction_sets())

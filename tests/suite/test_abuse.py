@@ -11,18 +11,36 @@ from tests.support import harness, oracle
 from tests.support.oracle import BF16, F32
 
 ACTIVATION, PARAMETER, STATISTIC = ((2, 3, 16), F32), ((2, 16), F32), ((2, 3, 1), F32)
+ROW_KEY = (2, 3, 3), np.dtype(np.uint32)
 GRADIENTS = [ACTIVATION, ACTIVATION, PARAMETER, PARAMETER]
+FORWARD = [ACTIVATION] * 2 + [PARAMETER] * 2, [ACTIVATION, STATISTIC, STATISTIC]
+BACKWARD = [ACTIVATION] * 3 + [PARAMETER, STATISTIC, STATISTIC]
+BLOCK, BLOCK_NAMES = [PARAMETER] * 3 + [ROW_KEY], "alpha branch_bias branch_scale row_key"
 SIGNATURES = {
-    "fwd": ([ACTIVATION] * 2 + [PARAMETER] * 2, [ACTIVATION, STATISTIC, STATISTIC]),
-    "bwd": ([ACTIVATION] * 3 + [PARAMETER, STATISTIC, STATISTIC], GRADIENTS),
+    "fwd": FORWARD,
+    "bwd": (BACKWARD, GRADIENTS),
     "bwd_from_output": ([ACTIVATION] * 2 + [PARAMETER] * 2 + [STATISTIC], GRADIENTS),
+    "fwd_block": (FORWARD[0] + BLOCK, FORWARD[1]),
+    "bwd_block": (BACKWARD + BLOCK, GRADIENTS + [PARAMETER] * 3),
+}
+NAMES = {
+    "fwd_block": f"x gx gamma beta {BLOCK_NAMES} -> y mean rstd",
+    "bwd_block": f"dy x gx gamma mean rstd {BLOCK_NAMES} -> "
+    "dx dgx dbeta dgamma dalpha dbranch_bias dbranch_scale",
 }
 ERRORS = (jax.errors.JaxRuntimeError, ValueError)
 
 
 def raw_call(implementation, operation, operands, results, **attributes):
-    defaults = {"alpha": 2, "epsilon": 1e-6} if operation == "fwd" else {"alpha": 2}
-    attributes = {k: np.float32(v) for k, v in (defaults | attributes).items() if v is not None}
+    defaults = {"alpha": 2, "epsilon": 1e-6} if "fwd" in operation else {"alpha": 2}
+    if operation in NAMES:
+        defaults |= {"buffers": NAMES[operation], "gain": 1, "threshold": 1}
+    types = {"buffers": str, "threshold": np.int32}
+    attributes = {
+        name: types.get(name, np.float32)(value)
+        for name, value in (defaults | attributes).items()
+        if value is not None
+    }
     if implementation == "cuda" and operation != "fwd":
         results = [*results, ((2, 4, 2, 16), F32)]
     target = f"jax_deepnorm_{implementation}_{operation}"
@@ -73,6 +91,29 @@ def test_malformed_calls(implementation):
     ]:
         with pytest.raises(ERRORS, match=message):
             raw_call(implementation, "fwd", *buffers, **attributes)
+
+
+@pytest.mark.parametrize(
+    ("operation", "change", "message"),
+    [
+        ("fwd_block", {"threshold": 0}, "threshold must be from 1 to 65536 .* got 0"),
+        ("bwd_block", {"threshold": 65537}, "threshold must be from 1 to 65536 .* got 65537"),
+        ("fwd_block", {"gain": np.nan}, "gain must be finite"),
+        ("fwd_block", (" -> ", " "), "must have an arrow"),
+        ("fwd_block", (" alpha", ""), "expected 7 operands and 3 results, got 8 and 3"),
+        ("fwd_block", ("beta", "delta"), "beta must be among the buffers"),
+        ("fwd_block", ("alpha", "newer"), "newer must not be among .* older than the program"),
+        ("fwd_block", ("alpha", "branch_bias"), "branch_bias must not be among"),
+        ("bwd_block", ("row_key", "other"), "0 without; got 1"),
+        ("bwd_block", ("dalpha", "dnewer"), "dnewer must not be among"),
+        ("bwd_block", (" x ", " y "), "beta must be among the buffers"),
+    ],
+)
+def test_malformed_calls_of_the_block(operation, change, message):
+    if isinstance(change, tuple):
+        change = {"buffers": NAMES[operation].replace(*change)}
+    with pytest.raises(ERRORS, match=message):
+        raw_call("cpu", operation, *SIGNATURES[operation], **change)
 
 
 @pytest.mark.handlers

@@ -7,12 +7,11 @@ import subprocess
 
 import numpy as np
 
-from tests.support import oracle
+from tests.support import block, oracle
 from tests.support.harness import ALPHA
 from tests.support.oracle import BF16, F16, F32
 
 CODES = {F32: 0, BF16: 1, F16: 2}
-GRADIENTS = ("dx", "dgx", "dbeta", "dgamma")
 
 
 class Driver:
@@ -28,28 +27,49 @@ class Driver:
             results[name] = np.frombuffer(data, dtype).reshape(shape)
         return results
 
-    def check(self, shape, dtypes=(F32, F32), threads=1, misaligned=False, bounds=oracle.BOUNDS):
+    def _send(self, problems, threads, misaligned):
+        cases = [case | {"dy": dy} for case, dy in problems]
+        arrays = {name: np.stack([case[name] for case in cases]) for name in cases[0]}
+        shape, rate = arrays["x"].shape, block.RATE * ("dropout_key" in arrays)
+        if rate:
+            arrays["row_key"] = np.uint32(
+                [[*key, row] for key in arrays["dropout_key"] for row in range(shape[1])]
+            )
+        request = [*shape, *(CODES[arrays[name].dtype] for name in ("x", "gx", "gamma"))]
+        request += [threads, misaligned, *(name in arrays for name in block.VECTORS)]
+        request += [round(rate * 2**16), ALPHA, 1e-6, 1 / (1 - rate)]
+        self.process.stdin.write(struct.pack("12q3d", *request))
+        for name in ("x", "gx", "dy", "gamma", "beta", *block.VECTORS, "row_key"):
+            if name in arrays:
+                self.process.stdin.write(arrays[name].tobytes())
+        self.process.stdin.flush()
+
+    def check(
+        self,
+        shape,
+        dtypes=(F32, F32),
+        threads=1,
+        misaligned=False,
+        bounds=oracle.BOUNDS,
+        options=(),
+    ):
         """Runs one [groups, rows, width] problem against the oracle, and returns its bytes."""
         (groups, rows, width), (dtype, gx_dtype) = shape, dtypes
-        parameter_dtype = dtype if self.name == "ascend" else F32
-        cases = [
-            oracle.inputs((rows, width), *dtypes, parameter_dtype, seed=g) for g in range(groups)
-        ]
-        x, gx, gamma, beta, dy = map(np.stack, zip(*cases, strict=True))
-        codes = (CODES[array.dtype] for array in (x, gx, gamma))
-        header = struct.pack("8q2d", *shape, *codes, threads, misaligned, ALPHA, 1e-6)
-        self.process.stdin.write(header + b"".join(a.tobytes() for a in (x, gx, dy, gamma, beta)))
-        self.process.stdin.flush()
+        problems = [block.inputs(shape[1:], dict(options), *dtypes, seed=g) for g in range(groups)]
+        if self.name == "ascend":
+            for case, _ in problems:
+                case |= {name: case[name].astype(dtype) for name in ("gamma", "beta")}
+        self._send(problems, threads, misaligned)
 
         statistic, total = ((groups, rows, 1), F32), ((groups, width), F32)
         results = self._read({"y": (shape, dtype), "mean": statistic, "rstd": statistic})
-        gradients = dict(
-            zip(GRADIENTS, [(shape, dtype), (shape, gx_dtype), total, total], strict=True)
-        )
+        sums = ["beta", "gamma", *(name for name in block.VECTORS if name in options)]
+        gradients = {"dx": (shape, dtype), "dgx": (shape, gx_dtype)}
+        gradients |= {f"d{name}": total for name in sums}
         results |= self._read(gradients)
-        each = [oracle.solve(case, ALPHA) for case in cases]
+        each = [block.solve(*problem)[0] for problem in problems]
         references = {name: np.stack([solved[name] for solved in each]) for name in results}
-        oracle.assert_within(results, references, bounds, ["y", "rstd", *GRADIENTS])
+        oracle.assert_within(results, references, bounds, ["y", "rstd", *gradients])
         if self.name != "ascend":
             for name, result in self._read(gradients).items():  # n now inherits y's rounding.
                 bound = 2 * max(bounds[dtype], bounds[result.dtype])

@@ -23,7 +23,8 @@ using namespace deepnorm;
 
 struct Request {
   int64_t groups, rows, width, x_type, gx_type, parameter_type, threads, misaligned;
-  double alpha, epsilon;
+  int64_t has_vector[3], threshold;  // Of the block: alphas, bias and scale.
+  double alpha, epsilon, gain;
 };
 
 // Poisoned, and no larger than it must be, so that a sanitizer sees any overrun.
@@ -78,10 +79,19 @@ class Problem {
     const int64_t parameters = call_.groups * call_.width, elements = parameters * call_.rows;
     for (DType type : {call_.x_type, call_.gx_type, call_.x_type}) Read(elements, type);
     for (int i = 0; i < 2; ++i) Read(parameters, call_.parameter_type);
+    Block& block = call_.block;
+    const int64_t* has_vector = request.has_vector;
+    for (const float** vector : {&block.alphas, &block.bias, &block.scale}) {
+      if (*has_vector++) *vector = static_cast<float*>(Read(parameters, DType::kF32));
+    }
+    block.threshold = request.threshold, block.gain = request.gain;
+    if (block.threshold) {
+      block.row_keys = static_cast<uint32_t*>(Read(3 * call_.groups * call_.rows, DType::kF32));
+    }
   }
 
-  // Returns y, mean, rstd, and four gradients for each source of n. `operand` and `result` give
-  // the address at which the backend should find an array.
+  // Returns y, mean, rstd, and the gradients for each source of n. `operand` and `result` give the
+  // address at which the backend should find an array.
   template <class Run, class Operand, class Result>
   std::deque<Array> Solve(int sources, Run run, Operand operand, Result result) const {
     std::deque<Array> results;
@@ -103,6 +113,9 @@ class Problem {
       if (!from_output) b.x = f.x, b.gx = f.gx, b.mean = f.mean;
       b.dx = fresh(elements, call_.x_type), b.dgx = fresh(elements, call_.gx_type);
       b.dbeta = fresh(parameters), b.dgamma = fresh(parameters);
+      if (b.block.alphas) b.dalphas = fresh(parameters), b.x = f.x;
+      if (b.block.bias) b.dbias = fresh(parameters);
+      if (b.block.scale) b.dscale = fresh(parameters), b.gx = f.gx;
       run(b);
     }
     return results;
@@ -115,14 +128,15 @@ class Problem {
   }
 
  private:
-  void Read(int64_t count, DType type) {
+  void* Read(int64_t count, DType type) {
     Array& array = inputs_.emplace_back(count, type, request_.misaligned);
     if (std::fread(array.data, array.bytes, 1, stdin) != 1) throw std::runtime_error("short input");
+    return array.data;
   }
 
   Request request_;
   Call call_;
-  std::deque<Array> inputs_;  // x, gx, dy, gamma, beta
+  std::deque<Array> inputs_;  // x, gx, dy, gamma, beta, and the block's
 };
 
 std::deque<Array> Enqueue(const Problem& problem, NpuMemory& npu) {

@@ -1,0 +1,192 @@
+"""The block's options under every transform: the values of plain jnp, with the kernels kept."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import export
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jax_deepnorm import export_checks
+from tests.support import block, harness
+from tests.support.block import FUSED, GATED, matches_plain, with_gradients
+from tests.support.harness import MODES, SAVES
+from tests.support.meshes import BOTH_AXES, collectives, make_mesh
+from tests.support.oracle import BF16
+
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
+CASE, DY = block.inputs((4, 6, 24))
+FUSED_AND_GATED = pytest.mark.parametrize("kind", [FUSED, GATED], ids=["fused", "gated"])
+
+
+@pytest.mark.parametrize(
+    "names", [["x"], ["gx"], ["gamma"], *([n] for n in FUSED), [*CASE]], ids=str
+)
+def test_vmap_over_any_operand(implementation, names):
+    case, axes, dy = block.stacked(names)
+
+    def transform(norm):
+        inside, outside = jax.vmap(with_gradients(norm), (axes, 0)), jax.vmap(norm, (axes,))
+        return lambda *args: (inside(*args), with_gradients(outside)(*args))
+
+    compiled = matches_plain(implementation, transform, case, dy)
+    assert harness.is_jnp(implementation) or " while(" not in compiled.as_text()
+
+
+@SAVES
+def test_nested_vmap_of_typed_keys_and_scalars(implementation, save):
+    case, axes, dy = block.stacked(["alpha", "branch_scale"], options=GATED)
+
+    def transform(norm):
+        def with_key(key, case, dy):
+            return jax.vmap(with_gradients(norm), (axes, 0))(case | {"dropout_key": key}, dy)
+
+        keys = jax.random.split(jax.random.key(0))
+        return lambda *args: jax.vmap(with_key, (0, None, None), out_axes=-1)(keys, *args)
+
+    matches_plain(implementation, transform, case, dy, save=save)
+
+
+@MODES
+def test_scan_of_remat_with_a_key_for_each_layer(implementation, options):
+    case, _, _ = block.stacked(["gamma", "beta", *FUSED], shape=DY.shape)
+
+    def transform(norm):
+        def stack(case):
+            @jax.checkpoint
+            def layer(h, own):
+                return norm(own | {"x": h, "gx": jnp.tanh(h * case["gx"])}), None
+
+            each = {name: case[name] for name in case.keys() - {"x", "gx"}}
+            return jax.lax.scan(layer, case["x"], each)[0]
+
+        return with_gradients(stack)
+
+    matches_plain(implementation, transform, case, DY, **options)
+
+
+@SAVES
+def test_one_cached_function_differentiated_in_several_ways(implementation, save):
+    def transform(norm):
+        cached, choices = jax.jit(norm), (["x"], ["alpha", "branch_scale"], ["x"], ["gamma"])
+        return lambda *args: [with_gradients(cached, only)(*args) for only in choices]
+
+    matches_plain(implementation, transform, CASE, DY, save=save)
+
+
+def floats(case):
+    return {name: array for name, array in case.items() if name != "dropout_key"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [(FUSED, {}), (FUSED, {"save": "output"}), (GATED, {"forward_mode": True})],
+    ids=["default", "output", "gated forward_mode"],
+)
+def test_second_order(implementation, kind, options):
+    (case, dy), (tangents, _) = (block.inputs((3, 12), kind, seed=seed) for seed in (0, 1))
+
+    def transform(norm):
+        def derivatives(case):
+            gradient = jax.grad(lambda moved: (norm(case | moved) ** 3 * dy).sum())
+            forward = jax.jvp(gradient, [floats(case)], [floats(tangents)])
+            return forward, jax.vjp(gradient, floats(case))[1](floats(tangents))
+
+        return derivatives
+
+    matches_plain(implementation, transform, case, **options)
+
+
+@FUSED_AND_GATED
+def test_jvp(implementation, kind):
+    (case, _), (tangents, _) = (block.inputs((3, 12), kind, seed=seed) for seed in (0, 1))
+
+    def transform(norm):
+        return lambda case: jax.jvp(lambda a: norm(case | a), [floats(case)], [floats(tangents)])
+
+    matches_plain(implementation, transform, case, forward_mode=True)
+
+
+@FUSED_AND_GATED
+def test_eager_calls_and_strict_promotion(kind):
+    case, dy = block.inputs((3, 5, 72), kind, BF16)
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        results = with_gradients(block.ours(None))(case, dy)
+    block.assert_within(results, case, dy)
+
+
+def test_export_with_symbolic_shapes(implementation):
+    shapes = dict.fromkeys(CASE, "d") | {"x": "b, t, d", "gx": "b, t, d", "dropout_key": "2"}
+    specs = export.symbolic_args_specs([CASE], [shapes])
+    function = jax.jit(block.ours(implementation))
+    blob = export.export(function, disabled_checks=export_checks())(*specs).serialize(1)
+    case, dy = block.inputs((7, 3, 33))
+    results = harness.run(implementation, with_gradients(export.deserialize(blob).call), case, dy)
+    block.assert_within(results, case, dy, harness.bounds(implementation))
+
+
+def by_rows(case, spec):
+    """A gate is split with the examples."""
+    return {
+        name: P(*tuple(spec)[: 1 if array.shape[1] == 1 else 3]) if array.ndim == 3 else P()
+        for name, array in case.items()
+    }
+
+
+@pytest.mark.usefixtures("four_devices")
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+@pytest.mark.parametrize(
+    ("kind", "spec", "save"),
+    [
+        (FUSED, P("a", "b"), "inputs"),
+        (FUSED, P(None, BOTH_AXES), "output"),
+        (GATED, P(BOTH_AXES), "inputs"),
+    ],
+    ids=["both", "sequence", "gated batch"],
+)
+def test_sharded_rows_have_the_same_mask_and_no_gather(implementation, kind, spec, save, axis_type):
+    mesh, (case, dy) = make_mesh(axis_type, axis_type), block.inputs((8, 12, 24), kind)
+    shardings = jax.tree.map(lambda s: NamedSharding(mesh, s), (by_rows(case, spec), spec))
+    function = with_gradients(block.ours(implementation, save=save))
+    with jax.set_mesh(mesh):
+        args, kernels = jax.device_put((case, dy), shardings), block.kernels(implementation, save)
+        compiled = harness.compile_with(implementation, function, *args, kernels=kernels)
+        results = jax.device_get(compiled(*args))
+    assert {kind for _, kind in collectives(compiled)} == {"all-reduce"}
+    block.assert_within(results, case, dy, harness.bounds(implementation))
+
+
+@pytest.mark.usefixtures("four_devices")
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+def test_sharded_features_have_the_same_mask(implementation, axis_type):
+    mesh = make_mesh(axis_type, axis_type)
+    specs = {name: P("a", None, "b") if a.ndim == 3 else P("b") for name, a in CASE.items()}
+    shardings = jax.tree.map(lambda s: NamedSharding(mesh, s), specs | {"dropout_key": P()})
+    with jax.set_mesh(mesh):
+        results = block.run(
+            implementation, *jax.device_put((CASE, DY), (shardings, shardings["x"]))
+        )
+    block.assert_within(results, CASE, DY, harness.bounds(implementation))
+
+
+@pytest.mark.usefixtures("four_devices")
+@pytest.mark.parametrize("own_keys", [False, True])
+@FUSED_AND_GATED
+def test_shard_map(implementation, kind, own_keys):
+    mesh, (case, dy) = make_mesh(AxisType.Auto, AxisType.Auto), block.inputs((4, 6, 24), kind)
+
+    def transform(norm):
+        def local(case):
+            key = case["dropout_key"]
+            own = jax.random.fold_in(key, jax.lax.axis_index(BOTH_AXES)) if own_keys else key
+            return norm(case | {"dropout_key": own})
+
+        spec = P(BOTH_AXES)
+        specs = {"in_specs": (by_rows(case, spec),), "out_specs": spec}
+        return with_gradients(jax.shard_map(local, mesh=mesh, **specs))
+
+    compiled = matches_plain(implementation, transform, case, dy)
+    first, *others = np.asarray(compiled(case, dy)["dgx"] == 0)
+    assert [np.array_equal(first, other) for other in others] == [not own_keys] * 3

@@ -1,0 +1,147 @@
+"""The whole block: its inputs, its oracle in NumPy float64, and the same in plain jnp.
+
+A case is a dict of `deep_norm`'s array arguments.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_deepnorm import deep_norm, dropout_mask
+from tests.support import harness, oracle
+from tests.support.harness import ALPHA
+from tests.support.oracle import F32
+
+RATE = 0.25
+VECTORS = ("alpha", "branch_bias", "branch_scale")
+
+# Each option's shape: "G" is gamma's, and "B" has a value for each example.
+FUSED = {"alpha": "G", "branch_bias": "G", "branch_scale": "G", "dropout_key": ()}
+GATED = {"alpha": (), "branch_bias": "G", "branch_scale": "B", "dropout_key": ()}
+USUAL = {"branch_bias": "G", "dropout_key": ()}
+
+
+def inputs(shape, options=FUSED, dtype=F32, gx_dtype=None, features=None, seed=0):
+    """A case, and dy."""
+    *arrays, dy = bare = oracle.inputs(shape, dtype, gx_dtype, features=features, seed=seed)
+    case, rng = dict(zip(bare._fields, arrays, strict=False)), np.random.default_rng([seed, 1])
+    shapes = {"G": bare.gamma.shape, "B": shape[:1] + (1,) * (len(shape) - 1)}
+    for name, kind in options.items():
+        if name == "dropout_key":
+            case[name] = rng.integers(2**32, size=2, dtype=np.uint32)
+        else:
+            case[name] = np.asarray(rng.uniform(0.5, 2, shapes.get(kind, kind)), F32)
+    return case, dy
+
+
+def stacked(names, size=3, shape=(4, 5, 24), options=FUSED):
+    """A case with a new first axis in the named arrays, its `in_axes`, and dy with that axis."""
+    cases, dys = zip(*(inputs(shape, options, seed=seed) for seed in range(size)), strict=True)
+    case = cases[0] | {name: np.stack([case[name] for case in cases]) for name in names}
+    return case, {name: 0 if name in names else None for name in case}, np.stack(dys)
+
+
+def _rate(case, rate):
+    return rate if "dropout_key" in case else 0
+
+
+def ours(implementation, rate=RATE, **options):
+    def norm(case):
+        settings = {"alpha": ALPHA, "dropout_rate": _rate(case, rate), **options}
+        return deep_norm(**settings | case, implementation=implementation)
+
+    return norm
+
+
+def plain(case, rate=RATE):
+    x, gamma = case["x"], case["gamma"]
+    branch = case["gx"] + case.get("branch_bias", 0)
+    if _rate(case, rate):
+        keep = dropout_mask(case["dropout_key"], rate, x.shape, feature_ndim=gamma.ndim)
+        branch = jnp.where(keep, branch / (1 - rate), 0)
+    branch *= case.get("branch_scale", 1)
+    return harness.plain(x, branch, gamma, case["beta"], case.get("alpha", ALPHA))
+
+
+def with_gradients(norm, only=None):
+    """(case, dy) -> y, and the gradients of `only` these arrays, or else of all but the key."""
+
+    def function(case, dy):
+        moving = {name: case[name] for name in only or case.keys() - {"dropout_key"}}
+        y, vjp = jax.vjp(lambda moving: norm(case | moving), moving)
+        return {"y": y} | {f"d{name}": gradient for name, gradient in vjp(dy)[0].items()}
+
+    return function
+
+
+def kernels(implementation, save="inputs", forward_mode=False):
+    return ["fwd"] if forward_mode else harness.kernels_for(implementation, save)
+
+
+def run(implementation, case, dy, only=None, rate=RATE, **options):
+    function = with_gradients(ours(implementation, rate, **options), only)
+    modes = {name: options[name] for name in options.keys() & {"save", "forward_mode"}}
+    expected = kernels(implementation, **modes)
+    return jax.device_get(harness.run(implementation, function, case, dy, kernels=expected))
+
+
+def matches_plain(implementation, transform, *args, **modes):
+    """`transform(norm)` gives the same with ours as with plain jnp, and keeps the custom calls."""
+    function, expected = transform(ours(implementation, **modes)), kernels(implementation, **modes)
+    compiled = harness.compile_with(implementation, function, *args, kernels=expected)
+    bound = oracle.VENDOR_BOUNDS[F32] if harness.is_ascend(implementation) else 1e-5
+    harness.assert_close(compiled(*args), jax.jit(transform(plain))(*jax.device_get(args)), bound)
+    return compiled
+
+
+def threefry(key, first, second):
+    """Threefry-2x32-13, written from the paper's figure: a key goes in before each four rounds."""
+    keys = [int(key[0]), int(key[1]), int(key[0]) ^ int(key[1]) ^ 0x1BD11BDA]
+    a, b = np.broadcast_arrays(np.uint64(first), np.uint64(second))
+    for index, turn in enumerate([13, 15, 26, 6, 17, 29, 16, 24, 13, 15, 26, 6, 17]):
+        if index % 4 == 0:
+            step = index // 4
+            a, b = a + keys[step % 3], (b + keys[(step + 1) % 3] + step) % 2**32
+        a = (a + b) % 2**32
+        b = (b * 2**turn % 2**32 + b // 2 ** (32 - turn)) ^ a
+    return a, b
+
+
+def mask(key, rate, shape, feature_ndim=1):
+    rows, width = math.prod(shape[:-feature_ndim]), math.prod(shape[-feature_ndim:])
+    words = threefry(key, np.arange(-(-width // 4)), np.arange(rows)[:, None])
+    halves = np.stack(words, -1).astype("<u4").view("<u2").reshape(rows, -1)
+    return (halves[:, :width] >= rate * 2**16).reshape(shape)
+
+
+def solve(case, dy, rate=RATE):
+    """Each result and, for the options' gradients, the terms that they are sums of."""
+    rate, key = _rate(case, rate), case.get("dropout_key", (0, 0))
+    defaults = {"alpha": ALPHA, "branch_bias": 0, "branch_scale": 1}
+    wide = {name: np.asarray(a).astype(np.float64) for name, a in (defaults | case).items()}
+    x, gx, gamma, beta = (wide[name] for name in ("x", "gx", "gamma", "beta"))
+    alpha, bias, scale = (wide[name] for name in VECTORS)
+    factor = mask(key, rate, x.shape, gamma.ndim) / (1 - rate or 1)
+    branch = np.where(factor, gx + bias, 0) * factor
+    found = oracle.solve((alpha * x, branch * scale, gamma, beta, dy), 1)
+    dh = found["dgx"]
+    found |= {"dx": alpha * dh, "dgx": dh * scale * factor}
+    terms = {"dalpha": dh * x, "dbranch_bias": found["dgx"], "dbranch_scale": dh * branch}
+    for name, each in terms.items():
+        shape = wide[name[1:]].shape
+        padded = (1,) * (x.ndim - len(shape)) + shape
+        found[name] = each.sum(tuple(np.flatnonzero(np.equal(padded, 1)))).reshape(shape)
+    return found, terms
+
+
+def assert_within(results, case, dy, bounds=oracle.BOUNDS, rate=RATE):
+    """A scalar's gradient, or a gate's, cancels: its error is measured against its terms."""
+    references, terms = solve(case, dy, rate)
+    for name, result in results.items():
+        if name in terms and result.shape not in (case["gamma"].shape, dy.shape):
+            size = abs(terms[name]).sum() / result.size
+            assert abs(result - references[name]).max() <= bounds[F32] * size, name
+        else:
+            oracle.assert_within(results, references, bounds, [name])
