@@ -7,6 +7,7 @@ import numpy as np
 from tests.support import oracle
 
 ALPHA, EPSILON = 1.75, 1e-6
+RATE = 0.1  # Of dropout, in the block.
 
 # The speed targets are geometric means over these, in float32 and bfloat16.
 MAIN_SHAPES = {

@@ -13,9 +13,9 @@ from benchmarks import models, timing
 
 def timer(case: models.Case, norm: str) -> timing.Timer:
     x = jax.random.normal(jax.random.key(1), case.stream.shape, case.stream.dtype)
-    variables = jax.jit(case.model(norm).init)(jax.random.key(0), x[:1])
-    step = jax.jit(case.step(norm))
-    return timing.timer(lambda: step(variables, x), jax.block_until_ready)
+    key, step = jax.random.key(0), jax.jit(case.step(norm))
+    variables = jax.jit(case.model(norm).init)(key, x[:1])
+    return timing.timer(lambda: step(variables, x, key), jax.block_until_ready)
 
 
 def cells(case: models.Case, norms: list[str]) -> list[str]:

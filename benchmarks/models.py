@@ -12,26 +12,17 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from benchmarks import timing
-from benchmarks.cases import ALPHA
+from benchmarks.cases import ALPHA, RATE
 from jax_deepnorm.linen import DeepNorm
 
-Connect = Callable[[Array, Array], Array]  # From the stream and a sublayer's output.
 Variables = Mapping[str, Mapping[str, object]]
 
-FLAX = "Flax's LayerNorm"
-
-
-def _ours(**fields: str) -> Connect:
-    return lambda x, gx: DeepNorm(alpha=ALPHA, **fields)(x, gx)
-
-
-NORMS: dict[str, Connect] = {
-    FLAX: lambda x, gx: nn.LayerNorm(dtype=x.dtype)(ALPHA * x + gx),
-    "default": _ours(),
-    "save=output": _ours(save="output"),
-    "cuda": _ours(implementation="cuda"),
-    "cuda,save=output": _ours(implementation="cuda", save="output"),
-    "none": lambda x, gx: ALPHA * x + gx,
+FLAX, NONE = "Flax's LayerNorm", "none"
+OURS = {
+    "default": {},
+    "save=output": {"save": "output"},
+    "cuda": {"implementation": "cuda"},
+    "cuda,save=output": {"implementation": "cuda", "save": "output"},
 }
 # Of the stream, and of the sublayers and their weights.
 DTYPES = {
@@ -40,23 +31,44 @@ DTYPES = {
     "mixed": (jnp.float32, jnp.bfloat16),
 }
 LAYERS = {"stack": 4, "Transformer": 2}
+TRAINING, BLOCK, INFERENCE = MODES = "Training", "With bias and dropout", "Inference"
+
+
+class Residual(nn.Module):
+    """In the block, the sublayer leaves its last bias to this, and dropout follows that."""
+
+    norm: str
+    block: bool
+
+    @nn.compact
+    def __call__(self, x: Array, gx: Array) -> Array:
+        if self.norm in OURS:
+            block = {"use_branch_bias": True, "dropout_rate": RATE} if self.block else {}
+            return DeepNorm(alpha=ALPHA, **OURS[self.norm], **block)(x, gx, deterministic=False)
+        if self.block:
+            bias = self.param("bias", nn.initializers.zeros, gx.shape[-1:], gx.dtype)
+            gx = nn.Dropout(RATE, deterministic=False)(gx + bias)
+        h = ALPHA * x + gx
+        return nn.LayerNorm(dtype=x.dtype)(h) if self.norm == FLAX else h
 
 
 class Model(nn.Module):
     kind: str
-    connect: Connect
+    norm: str
+    block: bool
     dtype: DTypeLike
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
         width, dtypes = x.shape[-1], {"dtype": self.dtype, "param_dtype": self.dtype}
-        dense = functools.partial(nn.Dense, **dtypes)
+        last = dtypes | {"use_bias": not self.block}
+        residual = functools.partial(Residual, self.norm, self.block)
         for _ in range(LAYERS[self.kind]):
-            if self.kind == "stack":
-                x = self.connect(x, dense(width)(x))
-            else:
-                x = self.connect(x, nn.MultiHeadAttention(width // 128, **dtypes)(x))
-                x = self.connect(x, dense(width)(nn.gelu(dense(4 * width)(x))))
+            hidden = x
+            if self.kind == "Transformer":
+                x = residual()(x, nn.MultiHeadAttention(width // 128, **last)(x))
+                hidden = nn.gelu(nn.Dense(4 * width, **dtypes)(x))
+            x = residual()(x, nn.Dense(width, **last)(hidden))
         return x
 
 
@@ -64,7 +76,7 @@ class Model(nn.Module):
 class Case:
     kind: str
     dtypes: str
-    training: bool
+    mode: str
     tokens: int
     width: int
 
@@ -74,16 +86,18 @@ class Case:
         return jax.ShapeDtypeStruct((*rows, self.width), DTYPES[self.dtypes][0])
 
     def model(self, norm: str) -> Model:
-        return Model(self.kind, NORMS[norm], DTYPES[self.dtypes][1])
+        return Model(self.kind, norm, self.mode == BLOCK, DTYPES[self.dtypes][1])
 
-    def step(self, norm: str) -> Callable[[Variables, Array], object]:
-        """The output, or in training the parameters' gradients."""
-        model = self.model(norm)
+    def step(self, norm: str) -> Callable[[Variables, Array, Array], object]:
+        """From the parameters, x and a key: the output, or in training the gradients."""
 
-        def loss(variables: Variables, x: Array) -> Array:
-            return jnp.square(jnp.asarray(model.apply(variables, x), jnp.float32)).sum()
+        def output(variables: Variables, x: Array, key: Array) -> object:
+            return self.model(norm).apply(variables, x, rngs={"dropout": key})
 
-        return jax.grad(loss) if self.training else model.apply
+        def loss(variables: Variables, x: Array, key: Array) -> Array:
+            return jnp.square(jnp.asarray(output(variables, x, key), jnp.float32)).sum()
+
+        return output if self.mode == INFERENCE else jax.grad(loss)
 
 
 def report(description: str | None, cells: Callable[[Case, list[str]], list[str]]) -> None:
@@ -91,18 +105,14 @@ def report(description: str | None, cells: Callable[[Case, list[str]], list[str]
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--tokens", type=int, default=16384, help="a multiple of 128")
     parser.add_argument("--width", type=int, default=1024, help="a multiple of 128")
-    parser.add_argument("--norms", nargs="+", choices=list(NORMS)[1:], default=list(NORMS)[1:])
+    parser.add_argument("--norms", nargs="+", choices=[*OURS, NONE], default=[*OURS, NONE])
     options = parser.parse_args()
     print(f"jax {jax.__version__}; {options.tokens} tokens; width {options.width}")
-    for title, training in (("Training", True), ("Inference", False)):
-        norms = [FLAX, *(norm for norm in options.norms if training or "save" not in norm)]
+    for mode in MODES:
+        norms = [FLAX, *(n for n in options.norms if mode != INFERENCE or "save" not in n)]
         rows = [
-            [
-                kind,
-                dtypes,
-                *cells(Case(kind, dtypes, training, options.tokens, options.width), norms),
-            ]
+            [kind, dtypes, *cells(Case(kind, dtypes, mode, options.tokens, options.width), norms)]
             for kind in LAYERS
             for dtypes in DTYPES
         ]
-        print(f"\n{timing.table([title, 'dtype', *norms], rows)}", flush=True)
+        print(f"\n{timing.table([mode, 'dtype', *norms], rows)}", flush=True)

@@ -70,7 +70,10 @@ def _alpha(arrays: Arrays, options: Options, axes: Axes) -> Array | float:
 def _dropped(array: Array, arrays: Arrays, options: Options, axes: Axes) -> Array:
     if "row_key" not in arrays:
         return array
-    keep = dropout.keep(arrays["row_key"], axes.feature_shape, options.threshold)
+    if "fours" in arrays:  # The GPU's formulas make the mask once.
+        keep = dropout.unpacked(arrays["fours"], axes.width)
+    else:
+        keep = dropout.keep(arrays["row_key"], axes.feature_shape, options.threshold)
     return jnp.where(keep, array, 0)
 
 

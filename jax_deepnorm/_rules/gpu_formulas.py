@@ -15,7 +15,7 @@ from jax import Array
 from jax.lax import optimization_barrier
 from jax.typing import DTypeLike
 
-from jax_deepnorm._rules import formulas
+from jax_deepnorm._rules import dropout, formulas
 from jax_deepnorm._rules.formulas import Axes, reciprocal_root, through_the_norm
 from jax_deepnorm._rules.signatures import BACKWARD, BACKWARD_FROM_OUTPUT, FORWARD, Arrays, Options
 
@@ -34,6 +34,14 @@ def _widen(array: Array, dtype: DTypeLike) -> Array:
 
 _residual_sum = functools.partial(formulas.residual_sum, widen=_widen)
 _recover = functools.partial(formulas.recover, widen=_widen)
+
+
+def _with_mask(arrays: Arrays, options: Options, axes: Axes) -> Arrays:
+    """Left alone, XLA runs the generator for each element, and stores a byte for each."""
+    if "row_key" not in arrays or len(axes.features) > 1 or not isinstance(axes.width, int):
+        return arrays
+    fours = dropout.keep_in_fours(arrays["row_key"], axes.width, options.threshold)
+    return {**arrays, "fours": optimization_barrier(fours)}
 
 
 def _fold(merge: Callable[[_Terms, _Terms], _Terms], terms: _Terms, axes: Axes) -> _Terms:
@@ -96,9 +104,11 @@ def _normalised_in_one_kernel(h: Array, epsilon: float, axes: Axes) -> Array:
 @jax.named_scope(SCOPE)
 def _forward(arrays: Arrays, options: Options) -> Arrays:
     x, axes = arrays["x"], Axes(arrays, options)
+    apart = (options.y_apart and _fits_one_kernel(x, axes)) or _recomputes_statistics(x, axes)
+    if not apart:  # The one kernel cannot unpack a mask.
+        arrays = _with_mask(arrays, options, axes)
     h = _residual_sum(arrays, options, axes)
     mean, rstd = _statistics(h, options.epsilon, axes)
-    apart = (options.y_apart and _fits_one_kernel(x, axes)) or _recomputes_statistics(x, axes)
     n = _normalised_in_one_kernel(h, options.epsilon, axes) if apart else (h - mean) * rstd
     y = formulas.scale_and_shift(n, arrays, axes)
     # Otherwise the next matrix product takes the last steps out of that one kernel.
@@ -120,6 +130,8 @@ def _split(dh: Array, arrays: Arrays, options: Options, axes: Axes) -> dict[str,
         found["dx"] = formulas.through_the_sum(
             found["dgx"].astype(dh.dtype), arrays, options, axes
         )["dx"]
+    elif options.has_block and found["dx"].itemsize == 2:  # Or XLA stores it in float32.
+        found["dx"] = optimization_barrier(found["dx"])
     return found
 
 
@@ -132,6 +144,7 @@ def _barrier(arrays: Arrays, names: tuple[str, ...], rows: _Terms = ()) -> tuple
 @jax.named_scope(SCOPE)
 def _backward(arrays: Arrays, options: Options) -> Arrays:
     axes = Axes(arrays, options)
+    arrays = _with_mask(arrays, options, axes)
     dy, mean, rstd = (arrays[name].astype(axes.dtype) for name in ("dy", "mean", "rstd"))
 
     def h_past_a_barrier(arrays: Arrays) -> Array:  # There, a plain cast is safe.
@@ -154,6 +167,7 @@ def _backward(arrays: Arrays, options: Options) -> Arrays:
 @jax.named_scope(SCOPE)
 def _backward_from_output(arrays: Arrays, options: Options) -> Arrays:
     axes = Axes(arrays, options)
+    arrays = _with_mask(arrays, options, axes)
     dy, rstd = arrays["dy"].astype(axes.dtype), arrays["rstd"].astype(axes.dtype)
     means = _row_means(dy * axes.per_row(arrays["gamma"]), _recover(arrays, axes), axes)
     arrays, rows = _barrier(arrays, ("y", "gamma", "beta"), (rstd, *means))

@@ -9,7 +9,7 @@ import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
 from benchmarks import h100
-from tests.support import harness
+from tests.support import block, harness
 from tests.support.harness import with_gradients
 from tests.support.oracle import BF16, F16, F32
 
@@ -104,6 +104,28 @@ def test_a_16_bit_gradient_stores_nothing_in_float32(dtype):
     kernels = passes(h100.compile_for(function, *operands(dtype)))
     assert len(kernels) == 3  # y; the rows' sums; dgx, with dgamma and dbeta.
     assert max(kernel.size for kernel in kernels) < 4 * ELEMENTS
+
+
+def block_operands(dtype, cards=1):
+    x, gx, vector, _, dy = operands(dtype, cards=cards)
+    case = {"x": x, "gx": gx} | dict.fromkeys(("gamma", "beta", "branch_bias"), vector)
+    return case | {"dropout_key": jax.ShapeDtypeStruct((2,), "uint32")}, dy
+
+
+@pytest.mark.parametrize("name", [None, "cuda"])
+def test_each_card_makes_its_own_part_of_the_mask(name):
+    function = block.with_gradients(block.ours(name))
+    compiled = h100.compile_for(function, *block_operands(BF16, cards=8), cards=8)
+    assert harness.targets(compiled.as_text()) == ({"cuda_fwd", "cuda_bwd"} if name else set())
+    exchanged = collectives(compiled)
+    assert list(exchanged) == ["all-reduce"] and exchanged["all-reduce"] <= 3 * SHAPE[-1]
+    assert not re.search(r"\[(32,512|16384)[,\]]", compiled.as_text())  # No card has all rows.
+
+
+def test_the_block_stores_nothing_in_float32():
+    function = block.with_gradients(block.ours(None))
+    text = h100.compile_for(function, *block_operands(BF16)).as_text().partition("\nENTRY")[2]
+    assert "bf16[32,512,1024]" in text and not re.search(r"f32\[(32,512|16384),1024\]", text)
 
 
 def test_the_count_of_bytes():
