@@ -1,10 +1,11 @@
 """Fills in a masked word with BERT: python -m examples.bert "Paris is the [MASK] of France."
 
-BERT is a Post-LN Transformer, so each residual norm is DeepNorm with alpha 1. The weights come from
-Hugging Face (440 MB). Needs the "bert" extra.
+BERT is a Post-LN Transformer, so each sublayer ends in DeepNorm with alpha 1, a bias and dropout.
+The weights come from Hugging Face (440 MB). Needs the "bert" extra.
 """
 
 import argparse
+import functools
 import sys
 from typing import Any
 
@@ -16,6 +17,7 @@ import safetensors.numpy
 import tokenizers
 from jax import Array
 
+from examples.attention import Attention
 from jax_deepnorm.linen import DeepNorm
 
 MODEL = "google-bert/bert-base-uncased"
@@ -23,12 +25,17 @@ LAYERS, WIDTH, HEADS, FFN, VOCABULARY, POSITIONS, EPSILON = 12, 768, 12, 3072, 3
 
 
 class Layer(nn.Module):
+    """With a "dropout" key, it drops out each sublayer's output as BERT's training does."""
+
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        gx = nn.MultiHeadAttention(HEADS, name="attention")(x)
-        x = DeepNorm(alpha=1, epsilon=EPSILON, name="attention_norm")(x, gx)
-        gx = nn.Dense(WIDTH, name="down")(nn.gelu(nn.Dense(FFN, name="up")(x), approximate=False))
-        return DeepNorm(alpha=1, epsilon=EPSILON, name="ffn_norm")(x, gx)
+        dropout = {"dropout_rate": 0.1, "deterministic": not self.has_rng("dropout")}
+        norm = functools.partial(DeepNorm, 1, EPSILON, use_branch_bias=True, **dropout)
+        x = norm(name="attention_norm")(
+            x, Attention(HEADS, use_out_bias=False, name="attention")(x)
+        )
+        hidden = nn.gelu(nn.Dense(FFN, name="up")(x), approximate=False)
+        return norm(name="ffn_norm")(x, nn.Dense(WIDTH, use_bias=False, name="down")(hidden))
 
 
 class Bert(nn.Module):
@@ -67,12 +74,13 @@ def load_params() -> Any:
             part: dense(f"{name}.attention.self.{part}", outputs=heads)
             for part in ("query", "key", "value")
         }
-        return {
-            "attention": attention | {"out": dense(f"{name}.attention.output.dense", heads)},
-            "attention_norm": norm(f"{name}.attention.output"),
+        out, down = dense(f"{name}.attention.output.dense", heads), dense(f"{name}.output.dense")
+        return {  # Each sublayer's last bias moves to the norm that follows it.
+            "attention_norm": norm(f"{name}.attention.output") | {"branch_bias": out.pop("bias")},
+            "ffn_norm": norm(f"{name}.output") | {"branch_bias": down.pop("bias")},
+            "attention": attention | {"out": out},
             "up": dense(f"{name}.intermediate.dense"),
-            "down": dense(f"{name}.output.dense"),
-            "ffn_norm": norm(f"{name}.output"),
+            "down": down,
         }
 
     params = {

@@ -6,9 +6,10 @@ import re
 import sys
 import time
 
+import jax
 import numpy as np
 import optax
-from tqdm import trange
+from tqdm import tqdm
 
 from examples import transformer
 
@@ -31,26 +32,40 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def rate(text: str) -> float:
+    if not 0 <= float(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be at least 0 and below 1, got {text}")
+    return float(text)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m examples.train", description=__doc__)
     parser.add_argument("file", nargs="?", type=pathlib.Path, help="default: Python's help topics")
     parser.add_argument("--layers", type=positive, default=48)
     parser.add_argument("--steps", type=positive, default=300)
+    parser.add_argument("--dropout", type=rate, default=0.1)
     arguments = parser.parse_args()
     text, rng = read(arguments.file), np.random.default_rng(0)
 
-    model, optimizer = transformer.Decoder(arguments.layers), optax.adam(3e-3, b2=0.98)
+    model = transformer.Decoder(arguments.layers, dropout=arguments.dropout)
+    optimizer, keys = (
+        optax.adam(3e-3, b2=0.98),
+        jax.random.split(jax.random.key(0), arguments.steps),
+    )
     params = transformer.initial_params(model, LENGTH)
     state, batch = optimizer.init(params), transformer.sample(text, rng, BATCH, LENGTH)
-    step = transformer.training_step(model, optimizer).lower(params, state, batch).compile()
+    step = (
+        transformer.training_step(model, optimizer).lower(params, state, batch, keys[0]).compile()
+    )
     targets = sorted(set(re.findall(r'custom_call_target="(jax_deepnorm_\w+)"', step.as_text())))
     name = targets[0].split("_")[2] if targets else "xla"
     print(f"{model.depth} layers, {len(text):,} bytes of text")
     print(f"implementation: {name} ({', '.join(targets) or 'the jnp formulas'})", flush=True)
 
     losses, start = [], time.perf_counter()
-    for _ in (progress := trange(arguments.steps, unit="step")):
-        params, state, loss = step(params, state, transformer.sample(text, rng, BATCH, LENGTH))
+    for key in (progress := tqdm(keys, unit="step")):
+        batch = transformer.sample(text, rng, BATCH, LENGTH)
+        params, state, loss = step(params, state, batch, key)
         losses.append(float(loss))
         progress.set_postfix(loss=f"{losses[-1]:.3f}", refresh=False)
     seconds = time.perf_counter() - start

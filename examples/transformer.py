@@ -11,6 +11,7 @@ import numpy as np
 import optax
 from jax import Array
 
+from examples.attention import Attention
 from jax_deepnorm import deepnet
 from jax_deepnorm.linen import DeepNorm
 
@@ -24,29 +25,33 @@ class Layer(nn.Module):
     heads: int
     residual: Residual
     save: Literal["inputs", "output"]
+    dropout: float
 
     def connect(self, name: str, x: Array, sublayer: Callable[[Array], Array]) -> Array:
-        alpha = deepnet.decoder_only(self.depth).alpha
+        alpha, deterministic = deepnet.decoder_only(self.depth).alpha, not self.has_rng("dropout")
+        if self.residual == "deepnorm":
+            block = {"use_branch_bias": True, "dropout_rate": self.dropout, "save": self.save}
+            return DeepNorm(alpha, **block, name=name)(x, sublayer(x), deterministic=deterministic)
+        drop = nn.Dropout(self.dropout, deterministic=deterministic)
         match self.residual:
-            case "deepnorm":
-                return DeepNorm(alpha=alpha, save=self.save, name=name)(x, sublayer(x))
             case "flax":
-                return nn.LayerNorm(name=name)(alpha * x + sublayer(x))
+                return nn.LayerNorm(name=name)(alpha * x + drop(sublayer(x)))
             case "post_ln":
-                return nn.LayerNorm(name=name)(x + sublayer(x))
+                return nn.LayerNorm(name=name)(x + drop(sublayer(x)))
             case "pre_ln":
-                return x + sublayer(nn.LayerNorm(name=name)(x))
+                return x + drop(sublayer(nn.LayerNorm(name=name)(x)))
             case "none":
-                return x + sublayer(x)
+                return x + drop(sublayer(x))
 
     @nn.compact
     def __call__(self, x: Array) -> tuple[Array, None]:
         width, xavier = x.shape[-1], nn.initializers.xavier_normal()
         mask = nn.make_causal_mask(x[..., 0])
-        attention = nn.MultiHeadAttention(self.heads, kernel_init=xavier, name="attention")
+        own_bias = self.residual != "deepnorm"  # DeepNorm adds each sublayer's last bias for it.
+        attention = Attention(self.heads, own_bias, xavier, name="attention")
         up = nn.Dense(self.ffn, kernel_init=xavier, name="up")
-        down = nn.Dense(width, kernel_init=xavier, name="down")
-        x = self.connect("attention_norm", x, lambda x: attention(x, mask=mask))
+        down = nn.Dense(width, own_bias, kernel_init=xavier, name="down")
+        x = self.connect("attention_norm", x, lambda x: attention(x, mask))
         return self.connect("ffn_norm", x, lambda x: down(nn.relu(up(x)))), None
 
 
@@ -57,16 +62,17 @@ class Decoder(nn.Module):
     heads: int = 2
     residual: Residual = "deepnorm"
     save: Literal["inputs", "output"] = "inputs"
+    dropout: float = 0.0  # After each sublayer, if `apply` is given a "dropout" key.
 
     @nn.compact
     def __call__(self, tokens: Array) -> Array:
         normal = nn.initializers.normal(1.0)
         x = nn.Embed(256, self.width, embedding_init=normal, name="embedding")(tokens)
         x += self.param("positions", normal, (tokens.shape[-1], self.width))
-        stack = nn.scan(
-            Layer, variable_axes={"params": 0}, split_rngs={"params": True}, length=self.depth
-        )
-        x, _ = stack(self.depth, self.ffn, self.heads, self.residual, self.save, name="layers")(x)
+        split = {"params": True, "dropout": True}
+        stack = nn.scan(Layer, variable_axes={"params": 0}, split_rngs=split, length=self.depth)
+        fields = self.depth, self.ffn, self.heads, self.residual, self.save, self.dropout
+        x, _ = stack(*fields, name="layers")(x)
         if self.residual == "pre_ln":
             x = nn.LayerNorm(name="final_norm")(x)
         return nn.Dense(256, name="logits")(x)
@@ -80,18 +86,20 @@ def initial_params(model: Decoder, length: int, seed: int = 0) -> Any:
     return deepnet.rescale(params, gain, ["(value|out)/kernel", "(up|down)/kernel"])
 
 
-def loss(model: Decoder, params: Any, batch: Array) -> Array:
+def loss(model: Decoder, params: Any, batch: Array, key: Array | None = None) -> Array:
     """In nats for each byte. A row of `batch` is the inputs, and one more byte to predict."""
     batch = batch.astype(jnp.int32)
-    logits = model.apply(params, batch[:, :-1])
+    logits = model.apply(params, batch[:, :-1], rngs={} if key is None else {"dropout": key})
     return optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]).mean()
 
 
 def training_step(model: Decoder, optimizer: optax.GradientTransformation) -> Any:
-    """A jitted (params, optimizer state, batch) -> (params, optimizer state, loss)."""
+    """A jitted (params, optimizer state, batch, dropout key) -> (params, state, loss)."""
 
-    def step(params: Any, state: Any, batch: Array) -> tuple[Any, Any, Array]:
-        value, gradients = jax.value_and_grad(loss, 1)(model, params, batch)
+    def step(
+        params: Any, state: Any, batch: Array, key: Array | None = None
+    ) -> tuple[Any, Any, Array]:
+        value, gradients = jax.value_and_grad(loss, 1)(model, params, batch, key)
         updates, state = optimizer.update(gradients, state, params)
         return optax.apply_updates(params, updates), state, value
 

@@ -33,17 +33,18 @@ def train(coordinator: str, processes: int, process: int) -> tuple[list[Any], st
     mesh = jax.make_mesh((jax.device_count(),), ("data",), (AxisType.Auto,))
     everywhere, by_example = (NamedSharding(mesh, PartitionSpec(*s)) for s in ((), ("data",)))
 
-    model, text = transformer.Decoder(depth=4), transformer.python_manual()
+    model, text = transformer.Decoder(depth=4, dropout=0.1), transformer.python_manual()
     params = jax.device_put(jax.device_get(transformer.initial_params(model, LENGTH)), everywhere)
     gradient = jax.jit(jax.grad(transformer.loss, 1), static_argnums=0, out_shardings=everywhere)
     rng, history = np.random.default_rng(0), []
-    for _ in range(STEPS):
+    for step in range(STEPS):
         share = np.split(transformer.sample(text, rng, BATCH, LENGTH), processes)[process]
         batch = jax.make_array_from_process_local_data(by_example, share)
-        gradients = gradient(model, params, batch)
+        key = jax.random.key(step)  # The same on every host: each makes its own rows' masks.
+        gradients = gradient(model, params, batch, key)
         params = optax.apply_updates(params, jax.tree.map(lambda g: -0.1 * g, gradients))
         history.append(jax.device_get(gradients))
-    program = gradient.lower(model, params, batch).compile().as_text()
+    program = gradient.lower(model, params, batch, key).compile().as_text()
     jax.distributed.shutdown()
     return history, program
 

@@ -10,7 +10,7 @@ from tests.support import harness, oracle
 @pytest.mark.slow
 def test_the_demo_learns_through_the_native_kernels():
     output = harness.python("-m", "examples.train", "--layers", 6, "--steps", 120)
-    assert "implementation: cpu (jax_deepnorm_cpu_bwd, jax_deepnorm_cpu_fwd)" in output
+    assert "implementation: cpu (jax_deepnorm_cpu_bwd_block, jax_deepnorm_cpu_fwd_block)" in output
     final, unigram = re.search(r"-> ([\d.]+) nats.*give ([\d.]+)", output).groups()
     assert float(final) < float(unigram) - 0.3
     assert "120/120" in output and "tokens per second" in output
@@ -52,7 +52,7 @@ def test_bert_matches_pytorch():
     theirs = transformers.BertForMaskedLM.from_pretrained(bert.MODEL).eval()
     output = theirs(torch.tensor(tokens)[None], output_hidden_states=True)
     output.logits[0, 3].log_softmax(0)[2938].backward()
-    gradient = theirs.bert.encoder.layer[0].attention.output.LayerNorm.weight.grad
+    first = theirs.bert.encoder.layer[0].attention.output
 
     def function(params):
         def score(params):
@@ -60,9 +60,12 @@ def test_bert_matches_pytorch():
             return jax.nn.log_softmax(logits[3])[2938], states
 
         gradients, states = jax.grad(score, has_aux=True)(params)
-        return gradients["params"]["layer_0"]["attention_norm"]["scale"], states
+        return gradients["params"]["layer_0"]["attention_norm"], states
 
-    ours, states = harness.run("cpu", function, bert.load_params())
+    ours, states = harness.run("cpu", function, params := bert.load_params())
     for state, expected in zip(states, output.hidden_states, strict=True):
         assert oracle.error(state, expected[0].detach().numpy()) < 1e-5
-    assert oracle.error(ours, gradient.numpy()) < 1e-4
+    assert oracle.error(ours["scale"], first.LayerNorm.weight.grad.numpy()) < 1e-4
+    assert oracle.error(ours["branch_bias"], first.dense.bias.grad.numpy()) < 1e-4
+    training = jax.jit(bert.Bert().apply).lower(params, tokens, rngs={"dropout": jax.random.key(0)})
+    assert "branch_bias row_key -> y" in training.as_text()
