@@ -29,6 +29,7 @@ lint: $(VENV)/installed-dev
 
 bench: $(VENV)/installed-bench
 	$(RUN) benchmarks.kernels $(ARGS)
+	$(RUN) benchmarks.block
 	$(RUN) benchmarks.step
 	$(RUN) benchmarks.compile_time
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from tests.support import oracle
 
@@ -35,3 +36,15 @@ def check_peer(y: Any, dx: Any, case: oracle.Inputs) -> None:
     for name, result in (("y", y), ("dx", dx)):
         error = oracle.error(np.asarray(result)[:64], references[name])
         assert error < 2e-2, f"{name} is off by {error}"
+
+
+def bias(case: oracle.Inputs) -> np.ndarray:
+    """The block's."""
+    return case.beta[::-1].copy()
+
+
+def check_block_peer(y: ArrayLike, dx: ArrayLike, dgx: ArrayLike, case: oracle.Inputs) -> None:
+    """Each peer has a mask of its own, which dgx shows."""
+    keep = (np.asarray(dgx) != 0) | (np.asarray(dx) == 0)  # In 16 bits, dh itself may be 0.
+    assert abs(1 - keep.mean() - RATE) < 0.01, f"it keeps {keep.mean()} of the branch"
+    check_peer(y, dx, case._replace(gx=keep * (case.gx + bias(case)) / (1 - RATE)))

@@ -38,7 +38,7 @@ def norms(device: str) -> dict[str, Any]:
     )
 
 
-def _timer(device: str, function: Any, *args: Any) -> timing.Timer:
+def jitted_timer(device: str, function: Any, *args: Any) -> timing.Timer:
     jitted = jax.jit(function)
     if device == "cuda":  # Queueing the calls hides the cost of dispatch.
         return timing.timer(lambda: jitted(*args), jax.block_until_ready)
@@ -63,9 +63,9 @@ def timers(name: str, case: oracle.Inputs, device: str) -> dict[str, timing.Time
         cases.check_peer(results["y"], results["dx"], case)
     vjp = jax.jit(functools.partial(jax.vjp, norm))(*inputs)[1]
     return {
-        "forward": _timer(device, norm, *inputs),
-        "backward": _timer(device, lambda vjp, dy: vjp(dy), vjp, dy),
-        "both": _timer(device, both, inputs, dy),
+        "forward": jitted_timer(device, norm, *inputs),
+        "backward": jitted_timer(device, lambda vjp, dy: vjp(dy), vjp, dy),
+        "both": jitted_timer(device, both, inputs, dy),
     }
 
 
@@ -76,7 +76,7 @@ def copy_timer(device: str) -> timing.Timer:
     """On the CPU: all cores, into memory that has already been touched."""
     source = np.random.default_rng(0).integers(2**32, size=COPY_BYTES // 4, dtype=np.uint32)
     if device == "cuda":
-        return _timer(device, jnp.copy, jax.device_put(source))
+        return jitted_timer(device, jnp.copy, jax.device_put(source))
     cores = os.cpu_count() or 1
     pool = concurrent.futures.ThreadPoolExecutor(cores)
     parts = np.array_split(source.copy(), cores), np.array_split(source, cores)

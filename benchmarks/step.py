@@ -10,6 +10,7 @@ import numpy as np
 import optax
 
 from benchmarks import timing
+from benchmarks.cases import RATE
 from examples import transformer
 from examples.transformer import Decoder
 
@@ -26,22 +27,24 @@ def temporary_mib(model: Decoder, batch: np.ndarray) -> float:
     """Of the gradient, by XLA's own account. Nothing is run."""
     params = jax.eval_shape(lambda: transformer.initial_params(model, batch.shape[1] - 1))
     gradient = jax.jit(jax.grad(functools.partial(transformer.loss, model)))
-    return gradient.lower(params, batch).compile().memory_analysis().temp_size_in_bytes / 2**20
+    compiled = gradient.lower(params, batch, jax.random.key(0)).compile()
+    return compiled.memory_analysis().temp_size_in_bytes / 2**20
 
 
 def step_timer(model: Decoder, batch: np.ndarray) -> timing.Timer:
     optimizer = optax.adam(1e-5)
     params = transformer.initial_params(model, batch.shape[1] - 1)
     step, carried = transformer.training_step(model, optimizer), [params, optimizer.init(params)]
+    key = jax.random.key(0)
 
     def run() -> None:
-        *carried[:], loss = step(*carried, batch)
+        *carried[:], loss = step(*carried, batch, key)
         assert np.isfinite(loss)
 
     return timing.timer(run)
 
 
-def report(size: dict[str, int], tokens: tuple[int, int], rounds: int) -> str:
+def report(size: dict[str, float], tokens: tuple[int, int], rounds: int) -> str:
     batch = transformer.sample(transformer.python_manual(), np.random.default_rng(0), *tokens)
     models = {name: Decoder(**size, **fields) for name, fields in VARIANTS.items()}
     memory = {name: temporary_mib(model, batch) for name, model in models.items()}
@@ -63,9 +66,15 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=15, help="0 measures memory only")
     rounds, wide = parser.parse_args().rounds, {"width": 512, "ffn": 2048, "heads": 8}
     print(f"{timing.processor()}; jax {jax.__version__}\n")
-    print(report({"depth": 48, **wide}, (16, 128), rounds=0), end="\n\n", flush=True)
-    print(report({"depth": 4, **wide}, (16, 128), rounds), end="\n\n", flush=True)
-    print(report({"depth": 48, "width": 32, "ffn": 64, "heads": 2}, (16, 32), rounds))
+    for dropout in (RATE, 0.0):
+        for size, tokens, timed in [
+            ({"depth": 48, **wide}, (16, 128), False),
+            ({"depth": 4, **wide}, (16, 128), True),
+            ({"depth": 48, "width": 32, "ffn": 64, "heads": 2}, (16, 32), True),
+        ]:
+            print(
+                report(size | {"dropout": dropout}, tokens, rounds * timed), end="\n\n", flush=True
+            )
 
 
 if __name__ == "__main__":

@@ -13,10 +13,14 @@ from tests.support import oracle
 NAMES = ("torch", "torch.compile")
 
 
-def _timers(shape: tuple[int, int], dtype: str, device: str) -> dict[Any, timing.Timer]:
+def _timers(
+    shape: tuple[int, int], dtype: str, block: bool, device: str
+) -> dict[Any, timing.Timer]:
     import torch
 
-    def norm(x: Any, gx: Any, gamma: Any, beta: Any) -> Any:
+    def norm(x: Any, gx: Any, gamma: Any, beta: Any, bias: torch.Tensor | None = None) -> Any:
+        if bias is not None:
+            gx = torch.nn.functional.dropout(gx + bias, cases.RATE)
         h = torch.add(gx, x, alpha=cases.ALPHA)
         return torch.nn.functional.layer_norm(h, shape[-1:], gamma, beta, cases.EPSILON)
 
@@ -37,14 +41,16 @@ def _timers(shape: tuple[int, int], dtype: str, device: str) -> dict[Any, timing
         return seconds / calls
 
     case = oracle.inputs(shape, cases.DTYPES[dtype])
+    arrays = *case[:4], *[cases.bias(case)] * block, case.dy
     *inputs, dy = (
-        torch.tensor(a.astype("f"), device=device).to(getattr(torch, dtype)) for a in case
+        torch.tensor(a.astype("f"), device=device).to(getattr(torch, dtype)) for a in arrays
     )
     inputs = [tensor.requires_grad_() for tensor in inputs]
     torch.compiler.reset()
     timers = {}
     for name, function in zip(NAMES, (norm, torch.compile(norm, dynamic=False)), strict=True):
-        cases.check_peer(*(t.detach().float().cpu().numpy() for t in both(function)[:2]), case)
+        y, dx, dgx = (t.detach().float().cpu().numpy() for t in both(function)[:3])
+        cases.check_block_peer(y, dx, dgx, case) if block else cases.check_peer(y, dx, case)
         timers[name, "forward"] = timing.timer(functools.partial(function, *inputs), wait)
         timers[name, "backward"] = functools.partial(backward, function)
         timers[name, "both"] = timing.timer(functools.partial(both, function), wait)
@@ -55,8 +61,8 @@ def _serve(connection: Any, device: str) -> None:
     timers = {}
     while True:
         match connection.recv():
-            case "load", shape, dtype:
-                timers = _timers(shape, dtype, device)
+            case "load", shape, dtype, block:
+                timers = _timers(shape, dtype, block, device)
                 connection.send(None)
             case "time", key, calls:
                 connection.send(timers[key](calls))
@@ -80,8 +86,8 @@ class TorchPeer:
         os.kill(self._process.pid, signal.SIGSTOP)
         return answer
 
-    def load(self, shape: tuple[int, int], dtype: str) -> None:
-        self._ask("load", shape, dtype)
+    def load(self, shape: tuple[int, int], dtype: str, block: bool = False) -> None:
+        self._ask("load", shape, dtype, block)
 
     def timers(self, phase: str) -> dict[str, timing.Timer]:
         return {name: functools.partial(self._ask, "time", (name, phase)) for name in NAMES}
