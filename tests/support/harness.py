@@ -31,7 +31,8 @@ def instruction_sets():
     """Those that this processor can run, best first."""
     cpuinfo = pathlib.Path("/proc/cpuinfo")
     flags = cpuinfo.read_text().split() if cpuinfo.exists() else []
-    return ["avx512"] * ("avx512_bf16" in flags) + ["avx2"] * ("avx2" in flags) + ["baseline"]
+    avx512 = "avx512_bf16" in flags or "avx512_vbmi2" in flags
+    return ["avx512"] * avx512 + ["avx2"] * ("avx2" in flags) + ["baseline"]
 
 
 def is_ascend(implementation):

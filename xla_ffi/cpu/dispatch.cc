@@ -16,9 +16,13 @@ namespace {
 std::vector<const Kernels*> Runnable() {
   std::vector<const Kernels*> runnable;
 #if defined(DEEPNORM_HAS_AVX512)
-  if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    runnable.push_back(&avx512::kKernels);
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl")) {
+    if (__builtin_cpu_supports("avx512bf16")) {
+      runnable.push_back(&avx512_bf16::kKernels);
+    } else if (__builtin_cpu_supports("avx512vbmi2")) {  // Older ones slow down for 512-bit work.
+      runnable.push_back(&avx512::kKernels);
+    }
   }
 #endif
 #if defined(DEEPNORM_HAS_AVX2)

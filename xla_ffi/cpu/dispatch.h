@@ -65,8 +65,10 @@ struct Kernels {
 
 // clang-format off
 namespace baseline { extern const Kernels kKernels; }
-namespace avx2 { extern const Kernels kKernels; }    // x86-64 only.
-namespace avx512 { extern const Kernels kKernels; }  // x86-64 only.
+// These are for x86-64 only.
+namespace avx2 { extern const Kernels kKernels; }
+namespace avx512 { extern const Kernels kKernels; }
+namespace avx512_bf16 { extern const Kernels kKernels; }
 // clang-format on
 
 // The best set for this processor, or the one that JAX_DEEPNORM_CPU_ISA names.

@@ -65,7 +65,13 @@ inline float SumLanes(Floats v) {
 inline Floats Widen(Halves v, BF16) {
   return Floats(Words(_mm512_maskz_cvtepu16_epi32(kAll, __m256i(v))) << 16);
 }
+#if defined(__AVX512BF16__)
 inline Halves Narrow(Floats v, BF16) { return Halves(_mm512_cvtneps_pbh(v)); }
+#else
+inline Halves Narrow(Floats v, BF16) {
+  return __builtin_convertvector(RoundToBF16(v) >> 16, Halves);
+}
+#endif
 inline Floats Widen(Halves v, F16) { return _mm512_maskz_cvtph_ps(kAll, __m256i(v)); }
 inline Halves Narrow(Floats v, F16) {
   return Halves(_mm512_maskz_cvtps_ph(kAll, v, _MM_FROUND_TO_NEAREST_INT));
