@@ -184,15 +184,24 @@ def key_words(name: str, key: ArrayLike | None) -> Array:
             "To turn dropout off, pass a rate of 0."
         )
     typed = isinstance(key, Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
-    if not isinstance(key, Array | np.ndarray) or not (typed or key.dtype == np.uint32):
-        found = getattr(key, "dtype", type(key).__name__)
-        raise TypeError(f"{name} must be a JAX key, such as jax.random.key(0), got {found}.")
-    if key.shape not in ([()] if typed else [(2,), (4,)]):
+    if not isinstance(key, Array | np.ndarray):
+        raise TypeError(
+            f"{name} must be a JAX key, such as jax.random.key(0), got {type(key).__name__}."
+        )
+    if not typed and (key.dtype != np.uint32 or key.shape[-1:] not in [(2,), (4,)]):
+        raise TypeError(
+            f"{name} must be a JAX key, got {key.dtype} of shape {key.shape}. "
+            "Make one from a seed with jax.random.key."
+        )
+    words = jax.random.key_data(key) if typed else jnp.asarray(key)
+    if words.ndim > 1:
         raise ValueError(
-            f"{name} must be a single key, got shape {key.shape}. "
+            f"{name} must be a single key, got shape {words.shape[:-1]}. "
             "Use jax.vmap to give each example its own."
         )
-    return jax.random.key_data(key) if typed else jnp.asarray(key)
+    if typed and jax.config.values["jax_debug_key_reuse"]:
+        jax.random.bits(key, (0,))  # That check sees only jax.random's own draws.
+    return words
 
 
 def mask_shape(shape: Sequence[int], feature_ndim: int) -> tuple[int, ...]:

@@ -20,10 +20,10 @@ def complete(signature: Signature, arrays: Arrays, features: tuple[int, ...]) ->
         if name in arrays and arrays[name].ndim == 0:
             operands[name] = jnp.broadcast_to(arrays[name].astype(dtype), features)
     if "branch_scale" in operands and operands["branch_scale"].shape != features:
-        branch = operands["gx"].astype(dtype)
-        if "branch_bias" in operands:
-            branch += _like(operands.pop("branch_bias"), branch)
-        operands["gx"] = _gated(branch, _like(operands.pop("branch_scale"), branch))
+        terms = [operands.pop(n) for n in ("branch_scale", "gx", "branch_bias") if n in operands]
+        terms = [jax.lax.broadcast_to_rank(term.astype(dtype), x.ndim) for term in terms]
+        gate, gx, *bias = meshes.vary_alike([meshes.by_rows_of(t, x, len(features)) for t in terms])
+        operands["gx"] = _gated(sum(bias, gx), gate)
     if "dropout_key" in operands:
         rows = meshes.by_rows_of(row_numbers(x.shape, len(features)), x, len(features))
         operands["row_key"] = dropout.row_keys(operands.pop("dropout_key"), rows)
@@ -33,10 +33,6 @@ def complete(signature: Signature, arrays: Arrays, features: tuple[int, ...]) ->
 def row_numbers(shape: tuple[int, ...], feature_ndim: int) -> Array:
     rows = shape[:-feature_ndim]
     return dropout.numbered(rows + (1,) * feature_ndim, range(len(rows)))
-
-
-def _like(array: Array, branch: Array) -> Array:
-    return jax.lax.broadcast_to_rank(array.astype(branch.dtype), branch.ndim)
 
 
 @jax.custom_jvp

@@ -103,10 +103,10 @@ class DeepNorm(nnx.Module):
         return _layers.apply(self, x, gx, _layers.Parameters(*values), scaled_by, dropout)
 
     def set_view(self, deterministic: bool | None = None) -> None:
-        """For `nnx.view`.
+        """For `nnx.view`. Flax reads the next lines, and needs their indent of two.
 
         Args:
-            deterministic: True turns dropout off.
+          deterministic: True turns dropout off.
         """
         if deterministic is not None:
             self.deterministic = deterministic

@@ -69,9 +69,13 @@ def _row_spec(x: Array, feature_ndim: int) -> PartitionSpec:
 
 
 def by_rows_of(array: Array, x: Array, feature_ndim: int) -> Array:
-    """`array`, with its rows split as x's are explicitly."""
-    mesh = explicit_mesh([jax.typeof(x)])
-    return array if mesh is None else _reshard(array, mesh, _row_spec(x, feature_ndim))
+    """`array`, which broadcasts to x, with the rows that it has split as x's are explicitly."""
+    if (mesh := explicit_mesh(map(jax.typeof, (x, array)))) is None:
+        return array
+    splits = zip(_row_spec(x, feature_ndim), array.shape, x.shape, strict=True)
+    return _reshard(
+        array, mesh, PartitionSpec(*(a if n == full else None for a, n, full in splits))
+    )
 
 
 def align(signature: Signature, arrays: Arrays) -> dict[str, Array]:

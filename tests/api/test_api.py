@@ -70,6 +70,7 @@ BAD_FOR_DEEP_NORM = [
     (DROPOUT | {"dropout_rate": np.nan}, ValueError, "dropout_rate must be finite"),
     (DROPOUT | {"dropout_rate": None}, TypeError, "dropout_rate must be a real number"),
     (DROPOUT | {"dropout_key": 0}, TypeError, "dropout_key must be a JAX key.* got int"),
+    (DROPOUT | {"dropout_key": np.array(3, np.uint32)}, TypeError, "Make one from a seed"),
     (DROPOUT | {"dropout_key": GAMMA[:2]}, TypeError, "must be a JAX key.* got float32"),
     (DROPOUT | {"dropout_key": np.ones((3, 2), np.uint32)}, ValueError, "must be a single key"),
 ]
@@ -108,6 +109,18 @@ def test_bad_jax_scalars():
         jax.jit(lambda epsilon: deep_norm(X, GX, alpha=1, epsilon=epsilon))(1e-6)
     with pytest.raises(TypeError, match="alpha"):
         deep_norm(X, GX)
+
+
+@pytest.mark.parametrize("outside", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_jax_can_report_a_reused_key(outside):
+    def twice(first, second):
+        x = deep_norm(X, GX, alpha=2, dropout_rate=0.1, dropout_key=first)
+        return deep_norm(x, GX, alpha=2, dropout_rate=0.1, dropout_key=second)
+
+    with jax.debug_key_reuse(True):
+        outside(lambda key: twice(*jax.random.split(key)))(jax.random.key(0))
+        with pytest.raises(jax.errors.KeyReuseError):
+            outside(lambda key: twice(key, key))(jax.random.key(0))
 
 
 def test_every_kind_of_alpha_gives_the_same():

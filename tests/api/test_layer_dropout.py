@@ -131,6 +131,7 @@ def test_nnx_eval_train_and_view(nnx, make):
     assert_close(call(model[0], deterministic=True), expected())
     if hasattr(nnx, "view"):  # Older versions of Flax lack it.
         assert_close(call(nnx.view(model, deterministic=True)[0]), expected())
+        assert "True turns dropout off" in nnx.view_info(model)
     assert_close(call(model[0]), call(twin), 0)  # Those drew no key.
 
 

@@ -72,7 +72,7 @@ def test_forward(name, cards):
 def test_gradient(name, cards, save, dtype):
     function = with_gradients(harness.ours(name, save=save))
     compiled = h100.compile_for(function, *operands(dtype, cards=cards), cards=cards)
-    kernels = {f"cuda_{kernel}" for kernel in harness.kernels_for(name, save) if name}
+    kernels = {f"cuda_{kernel}" for kernel in harness.kernels_for("cuda", save) if name}
     assert harness.targets(compiled.as_text()) == kernels
     exchanged = collectives(compiled)
     assert list(exchanged) == ["all-reduce"] * (cards > 1)

@@ -172,6 +172,27 @@ def test_sharded_features_have_the_same_mask(implementation, axis_type):
 
 
 @pytest.mark.usefixtures("four_devices")
+@pytest.mark.parametrize(
+    "specs",
+    [
+        {"x": P("a"), "gx": P("a"), "branch_scale": P("a"), "branch_bias": P("a")},
+        {"x": P("a"), "gx": P(None, "a"), "branch_scale": P("b")},
+        {"branch_scale": P("a")},
+    ],
+    ids=["FSDP", "all differently", "the gate alone"],
+)
+def test_a_gate_on_an_explicit_mesh(specs):
+    mesh, (case, dy) = (
+        make_mesh(AxisType.Explicit, AxisType.Explicit),
+        block.inputs(DY.shape, GATED),
+    )
+    shardings = {name: NamedSharding(mesh, specs.get(name, P())) for name in case}
+    with jax.set_mesh(mesh):
+        results = block.run("cpu", *jax.device_put((case, dy), (shardings, shardings["x"])))
+    block.assert_within(results, case, dy)
+
+
+@pytest.mark.usefixtures("four_devices")
 @pytest.mark.parametrize("own_keys", [False, True])
 @FUSED_AND_GATED
 def test_shard_map(implementation, kind, own_keys):
