@@ -4,8 +4,10 @@ from collections.abc import Hashable
 from typing import NamedTuple, NoReturn, cast
 
 import jax
+import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.sharding import NamedSharding
+from jax.typing import DTypeLike
 
 # The newest XLA FFI API that the tests have seen load our handlers (jaxlib 0.12.2).
 NEWEST_TESTED_FFI = (0, 6)
@@ -33,6 +35,16 @@ def to_varying(array: jax.Array, axes: frozenset[Hashable]) -> jax.Array:
     if hasattr(jax.lax, "pcast"):
         return cast(jax.Array, jax.lax.pcast(array, names, to="varying"))
     return cast(jax.Array, jax.lax.pvary(array, names))  # type: ignore[attr-defined]
+
+
+def unwanted_cotangent(like: jax.Array, dtype: DTypeLike) -> jax.Array | None:
+    """jax 0.8.1 insists that a custom_vjp's backward always returns the same structure.
+
+    Later versions check more of the zeros' type than a backward can know.
+    """
+    if jax.__version_info__ < (0, 8, 2) and jnp.issubdtype(dtype, jnp.floating):
+        return jnp.zeros_like(like, dtype)
+    return None
 
 
 @jax.custom_jvp

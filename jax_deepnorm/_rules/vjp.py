@@ -3,12 +3,15 @@
 import dataclasses
 import functools
 from collections.abc import Mapping
+from typing import cast
 
 import jax
 import numpy as np
 from jax import Array
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
+from jax.interpreters import ad
 
+from jax_deepnorm import _compat
 from jax_deepnorm._rules.guard import guard
 from jax_deepnorm._rules.primitives import bind
 from jax_deepnorm._rules.signatures import (
@@ -65,17 +68,20 @@ def _forward(
 
 def _backward(
     options: Options, dtypes: _DTypes, residuals: tuple[Arrays, Array], dy: Array | SymbolicZero
-) -> tuple[Mapping[str, Array | None] | None]:
-    if isinstance(dy, SymbolicZero):
-        return (None,)
+) -> tuple[Mapping[str, Array | None]]:
+    dy = cast(Array, ad.instantiate_zeros(ad.Zero(dy.aval)) if isinstance(dy, SymbolicZero) else dy)
     (saved, flags), backward = residuals, _BACKWARDS[options.save]
     wanted = {f"d{name}" for (name, _), flag in zip(dtypes, flags.shape[1:], strict=True) if flag}
     arrays = {"dy": dy} | {name: saved[name] for name in saved.keys() & _reads(backward, wanted)}
     options = dataclasses.replace(options, by_autodiff=True, gx_dtype=dict(dtypes)["gx"])
     found = bind(backward, arrays, options, wanted)
-    return (
-        {n: found[f"d{n}"].astype(dtype) if f"d{n}" in wanted else None for n, dtype in dtypes},
-    )
+
+    def cotangent(name: str, dtype: DType) -> Array | None:
+        if f"d{name}" in wanted:
+            return found[f"d{name}"].astype(dtype)
+        return _compat.unwanted_cotangent(found.get(f"d{name}", saved["gamma"]), dtype)
+
+    return ({name: cotangent(name, dtype) for name, dtype in dtypes},)
 
 
 _fused.defvjp(_forward, _backward, symbolic_zeros=True)
