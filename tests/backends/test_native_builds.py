@@ -41,8 +41,10 @@ def check_cpu(*command, isa, **environment):
             assert check() == check(7, misaligned=True)
 
 
-@pytest.mark.parametrize("isa", harness.instruction_sets())
-@pytest.mark.parametrize("variant", ["address", "thread", "clang"])
+@pytest.mark.parametrize(
+    ("variant", "isa"),
+    [*itertools.product(["address", "clang"], harness.instruction_sets()), ("thread", "baseline")],
+)
 def test_cpu(variant, isa):
     check_cpu(build(variant, "driver") / "driver", isa=isa, JAX_DEEPNORM_CPU_ISA=isa)
 

@@ -47,7 +47,7 @@ def environment(tmp_path_factory):
 
 
 # The sdist is built as users build it. For the others, optimising would only take time.
-UNOPTIMISED = ("-C", "cmake.build-type=None")
+UNOPTIMISED = ("-C", "cmake.build-type=None", "-C", "cmake.define.COMPILES_AVX512=OFF")
 CUDA = ("-C", "cmake.define.JAX_DEEPNORM_CUDA=ON")
 
 

@@ -53,6 +53,7 @@ def build(variant, *targets):
         check(
             *(require("cmake"), "-S", ROOT / "tests/support/native", "-B", directory),
             *(f"-DCMAKE_{name}={value}" for name, value in settings.items()),
+            *["-DCOMPILES_AVX512=OFF"] * (variant == "thread"),  # Threads know no instruction set.
             f"-DXLA_FFI_INCLUDE_DIR={jax.ffi.include_dir()}",
             f"-DJAX_DEEPNORM_WERROR={'ON' if os.environ.get('CI') else 'OFF'}",
         )

@@ -31,6 +31,9 @@ def pytest_addoption(parser):
     parser.addoption(
         "--implementation", help="run the common suite on these alone, and in full: xla,cuda"
     )
+    parser.addoption(
+        "--half", type=int, choices=[0, 1], help="run only this half of each suite test's cases"
+    )
 
 
 def pytest_generate_tests(metafunc):
@@ -57,6 +60,17 @@ def _taking_turns(items):
             yield from (item for item in rivals if item is not rivals[turn % len(rivals)])
 
 
+def _other_half(items, half):
+    """By the parity of a case's bits, so that each half has both values of a two-way option."""
+    tests = collections.defaultdict(list)
+    for item in items:
+        if item.path.parent.name == "suite":
+            tests[item.function].append(item)
+    for cases in tests.values():
+        if len(cases) > 2:
+            yield from (item for n, item in enumerate(cases) if n.bit_count() % 2 != half)
+
+
 @pytest.hookimpl(tryfirst=True)  # Before -k can take some of a test's cases away.
 def pytest_collection_modifyitems(config, items):
     common = [item for item in items if "implementation" in item.fixturenames]
@@ -68,4 +82,6 @@ def pytest_collection_modifyitems(config, items):
         dropped = {item for item in common if item.callspec.params["implementation"] not in only}
     elif not hardware:
         dropped = set(_taking_turns(common))
+    if config.option.half is not None:
+        dropped.update(_other_half([i for i in items if i not in dropped], config.option.half))
     items[:] = [item for item in (common if hardware else items) if item not in dropped]
