@@ -11,6 +11,7 @@ from jax import Array
 
 from benchmarks import cases, jax_contenders, timing, torch_peer
 from benchmarks.cases import ALPHA, RATE
+from benchmarks.kernels import speedup
 from tests.support import block, oracle
 
 Arrays = Mapping[str, Array]
@@ -46,15 +47,10 @@ def jax_timers(case: oracle.Inputs) -> dict[str, timing.Timer]:
     return timers
 
 
-def over(row: Row, *peers: str) -> float:
-    """The best of these peers' times, over ours."""
-    return min(row[peer].median for peer in peers) / row["ours"].median
-
-
 RATIOS: dict[str, Callable[[Row], float]] = {
-    "lead over Flax": lambda row: over(row, *FLAX),
-    "lead over PyTorch": lambda row: over(row, *torch_peer.NAMES),
-    "cost over bare": lambda row: 1 / over(row, "ours, bare"),
+    "lead over Flax": lambda row: speedup(row, *FLAX),
+    "lead over PyTorch": lambda row: speedup(row, *torch_peer.NAMES),
+    "cost over bare": lambda row: 1 / speedup(row, "ours, bare"),
 }
 
 

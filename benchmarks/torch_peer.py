@@ -50,7 +50,10 @@ def _timers(
     timers = {}
     for name, function in zip(NAMES, (norm, torch.compile(norm, dynamic=False)), strict=True):
         y, dx, dgx = (t.detach().float().cpu().numpy() for t in both(function)[:3])
-        cases.check_block_peer(y, dx, dgx, case) if block else cases.check_peer(y, dx, case)
+        if block:
+            cases.check_block_peer(y, dx, dgx, case)
+        else:
+            cases.check_peer(y, dx, case)
         timers[name, "forward"] = timing.timer(functools.partial(function, *inputs), wait)
         timers[name, "backward"] = functools.partial(backward, function)
         timers[name, "both"] = timing.timer(functools.partial(both, function), wait)

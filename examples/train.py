@@ -48,15 +48,12 @@ def main() -> None:
     text, rng = read(arguments.file), np.random.default_rng(0)
 
     model = transformer.Decoder(arguments.layers, dropout=arguments.dropout)
-    optimizer, keys = (
-        optax.adam(3e-3, b2=0.98),
-        jax.random.split(jax.random.key(0), arguments.steps),
-    )
+    optimizer = optax.adam(3e-3, b2=0.98)
+    keys = jax.random.split(jax.random.key(0), arguments.steps)
     params = transformer.initial_params(model, LENGTH)
     state, batch = optimizer.init(params), transformer.sample(text, rng, BATCH, LENGTH)
-    step = (
-        transformer.training_step(model, optimizer).lower(params, state, batch, keys[0]).compile()
-    )
+    jitted = transformer.training_step(model, optimizer)
+    step = jitted.lower(params, state, batch, keys[0]).compile()
     targets = sorted(set(re.findall(r'custom_call_target="(jax_deepnorm_\w+)"', step.as_text())))
     name = targets[0].split("_")[2] if targets else "xla"
     print(f"{model.depth} layers, {len(text):,} bytes of text")
