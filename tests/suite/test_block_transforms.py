@@ -13,7 +13,7 @@ from tests.support import block, harness
 from tests.support.block import FUSED, GATED, matches_plain, with_gradients
 from tests.support.harness import MODES, SAVES
 from tests.support.meshes import BOTH_AXES, collectives, make_mesh
-from tests.support.oracle import BF16
+from tests.support.oracle import BF16, F32
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
@@ -211,3 +211,25 @@ def test_shard_map(implementation, kind, own_keys):
     compiled = matches_plain(implementation, transform, case, dy)
     first, *others = np.asarray(compiled(case, dy)["dgx"] == 0)
     assert [np.array_equal(first, other) for other in others] == [not own_keys] * 3
+
+
+@pytest.mark.usefixtures("four_devices")
+@pytest.mark.filterwarnings("ignore:Some donated buffers")  # No result has the key's type.
+def test_pmap_of_cond_with_donated_buffers(implementation):
+    case, _, dy = block.stacked([*CASE], size=2)
+
+    def transform(norm):
+        def swapped(case):
+            return norm(case | {"x": case["gx"], "gx": case["x"]})
+
+        def either(case):
+            return jax.lax.cond(jax.lax.axis_index("i"), norm, swapped, case)
+
+        return jax.pmap(with_gradients(either), "i", donate_argnums=(0, 1))
+
+    function = transform(block.ours(implementation))
+    targets = harness.targets(function.lower(case, dy).as_text())
+    kernels = [] if harness.is_jnp(implementation) else harness.BOTH
+    assert {t.removesuffix("_block") for t in targets} == {f"{implementation}_{k}" for k in kernels}
+    bound = max(harness.bounds(implementation)[F32], 1e-5)
+    harness.assert_close(function(case, dy), transform(block.plain)(case, dy), bound)
