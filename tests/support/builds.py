@@ -16,8 +16,9 @@ ROOT = pathlib.Path(__file__).parents[2]
 
 VARIANTS = {
     "plain": {"CXX_FLAGS": "-O2"},
-    "address": {"CXX_FLAGS": "-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"},
-    "thread": {"CXX_FLAGS": "-O1 -g1 -fsanitize=thread"},
+    # With sanitizers, optimising the kernels takes far longer than running them.
+    "address": {"CXX_FLAGS": "-O0 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"},
+    "thread": {"CXX_FLAGS": "-O0 -g1 -fsanitize=thread"},
     "clang": {"CXX_FLAGS": "-O2", "CXX_COMPILER": "clang++"},
     "aarch64": {
         "CXX_FLAGS": "-O2",
