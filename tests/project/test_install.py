@@ -46,14 +46,14 @@ def environment(tmp_path_factory):
     return Environment(tmp_path_factory.mktemp("user"))
 
 
-# The sdist is built as users build it. For the others, optimising would only take time.
+# The tests' own environment has the kernels as users build them. Here, optimising only takes time.
 UNOPTIMISED = ("-C", "cmake.build-type=None", "-C", "cmake.define.COMPILES_AVX512=OFF")
 CUDA = ("-C", "cmake.define.JAX_DEEPNORM_CUDA=ON")
 
 
 def test_from_an_sdist(environment, tmp_path):
     check(sys.executable, "-m", "build", "--sdist", "--outdir", tmp_path, ROOT)
-    environment.install(*tmp_path.glob("*.tar.gz"))
+    environment.install(*tmp_path.glob("*.tar.gz"), *UNOPTIMISED)
     environment.assert_native()
     # In the repository's root the checkout shadows the package, and must still find the kernels.
     assert environment.gradient(cwd=ROOT).stdout.startswith(f"native {ROOT}/jax_deepnorm/")
