@@ -228,8 +228,6 @@ def test_pmap_of_cond_with_donated_buffers(implementation):
         return jax.pmap(with_gradients(either), "i", donate_argnums=(0, 1))
 
     function = transform(block.ours(implementation))
-    targets = harness.targets(function.lower(case, dy).as_text())
-    kernels = [] if harness.is_jnp(implementation) else harness.BOTH
-    assert {t.removesuffix("_block") for t in targets} == {f"{implementation}_{k}" for k in kernels}
+    harness.assert_kernels(implementation, function.lower(case, dy).as_text())
     bound = max(harness.bounds(implementation)[F32], 1e-5)
     harness.assert_close(function(case, dy), transform(block.plain)(case, dy), bound)

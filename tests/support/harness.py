@@ -68,15 +68,19 @@ def kernels_for(implementation, save):
     return tuple(kernel for kernel in wanted if kernel in TABLE[implementation].targets)
 
 
-def compile_with(implementation, function, *args, kernels=BOTH, **jit_options):
-    lowered = jax.jit(function, **jit_options).lower(*args)
-    compiled = lowered.compile()
+def assert_kernels(implementation, program_text, kernels=BOTH):
     expected = {f"{implementation}_{kernel}" for kernel in kernels if not is_jnp(implementation)}
-    found = targets(compiled.as_text())
+    found = targets(program_text)
     for block in [name for name in found if name.endswith("_block")]:  # It takes any call.
         served = {name for name in expected if name.startswith(block.removesuffix("_block"))}
         found = found - {block} | (served or {block})
     assert found == expected
+
+
+def compile_with(implementation, function, *args, kernels=BOTH, **jit_options):
+    lowered = jax.jit(function, **jit_options).lower(*args)
+    compiled = lowered.compile()
+    assert_kernels(implementation, compiled.as_text(), kernels)
     if is_jnp(implementation):
         assert (SCOPE in lowered.as_text(debug_info=True)) == uses_gpu_formulas(implementation)
     return compiled
