@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypedDict, Unpack, overload
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ from jax_deepnorm._rules.signatures import (
     BARE_SUMS,
     FORWARD,
     Arrays,
+    Norm,
     Options,
     Save,
     compute_dtype,
@@ -37,6 +38,60 @@ class Gradients(NamedTuple):
     dgamma: Array
 
 
+class _Keywords(TypedDict, total=False):
+    """`deep_norm`'s that have no say in the type of its result."""
+
+    epsilon: float
+    branch_bias: ArrayLike | None
+    branch_scale: ArrayLike | None
+    dropout_rate: float
+    dropout_key: ArrayLike | None
+    norm: Norm
+    zero_centered_gamma: bool
+    implementation: Implementation | None
+    save: Save
+    forward_mode: bool
+
+
+@overload
+def deep_norm(
+    x: ArrayLike,
+    gx: ArrayLike,
+    gamma: ArrayLike | None = None,
+    beta: ArrayLike | None = None,
+    *,
+    alpha: ArrayLike,
+    return_sum: Literal[False] = False,
+    **keywords: Unpack[_Keywords],
+) -> Array: ...
+
+
+@overload
+def deep_norm(
+    x: ArrayLike,
+    gx: ArrayLike,
+    gamma: ArrayLike | None = None,
+    beta: ArrayLike | None = None,
+    *,
+    alpha: ArrayLike,
+    return_sum: Literal[True],
+    **keywords: Unpack[_Keywords],
+) -> tuple[Array, Array]: ...
+
+
+@overload
+def deep_norm(
+    x: ArrayLike,
+    gx: ArrayLike,
+    gamma: ArrayLike | None = None,
+    beta: ArrayLike | None = None,
+    *,
+    alpha: ArrayLike,
+    return_sum: bool,
+    **keywords: Unpack[_Keywords],
+) -> Array | tuple[Array, Array]: ...
+
+
 def deep_norm(
     x: ArrayLike,
     gx: ArrayLike,
@@ -49,10 +104,13 @@ def deep_norm(
     branch_scale: ArrayLike | None = None,
     dropout_rate: float = 0.0,
     dropout_key: ArrayLike | None = None,
+    norm: Norm = "layer",
+    zero_centered_gamma: bool = False,
+    return_sum: bool = False,
     implementation: Implementation | None = None,
     save: Save = "inputs",
     forward_mode: bool = False,
-) -> Array:
+) -> Array | tuple[Array, Array]:
     """`LayerNorm(alpha*x + gx)`, the residual connection of DeepNet (arXiv 2203.00555).
 
         h = alpha*x + dropout(gx + branch_bias) * branch_scale
@@ -73,6 +131,11 @@ def deep_norm(
         dropout_rate: The static share of the branch to drop, from 0 to 1. What is kept is divided
             by `1 - dropout_rate`.
         dropout_key: A JAX key, needed if the rate is above 0. `dropout_mask` gives its mask.
+        norm: "rms" subtracts no mean: y = h / sqrt(mean(h**2) + epsilon) * gamma + beta.
+        zero_centered_gamma: The scale is `1 + gamma`, added in float32.
+        return_sum: Returns h too, rounded to x's dtype, and y is the norm of that. A pre-norm step
+            is `y, h = deep_norm(h, f(y), gamma, alpha=1, return_sum=True)`. The backward keeps h
+            instead of x and gx.
         implementation: The backend, which then runs or raises. `None` takes the best one for
             each platform.
         save: What the backward keeps. "output" keeps y instead of x and gx, and loses accuracy
@@ -81,9 +144,10 @@ def deep_norm(
         forward_mode: Allows `jax.jvp`, at the price of an unfused backward.
 
     Returns:
-        y, with x's shape and dtype. The arithmetic is float32, or float64 if any array is.
+        y, or `(y, h)` with `return_sum`. Each has x's shape and dtype. The arithmetic is float32,
+        or float64 if any array is.
     """
-    _checks.save(save, forward_mode)
+    _checks.modes(norm, return_sum, save, forward_mode)
     arrays = _check_forward(x, gx, gamma, beta) | _checks.given(branch_bias=branch_bias)
     factors = {"alpha": alpha} | ({} if branch_scale is None else {"branch_scale": branch_scale})
     arrays, options = _check_options(arrays, factors, implementation, epsilon, dropout_rate)
@@ -96,9 +160,11 @@ def deep_norm(
     if options.threshold:
         _checks.mask_shape(arrays["x"].shape, len(features))
         arrays["dropout_key"] = _checks.key_words("dropout_key", dropout_key)
-    options = dataclasses.replace(options, save=save, forward_mode=bool(forward_mode))
-    y: Array = _deep_norm(arrays, options)
-    return y
+    options = dataclasses.replace(
+        options, norm=norm, return_sum=bool(return_sum), save=save, forward_mode=bool(forward_mode)
+    )
+    outputs: Arrays = _deep_norm(arrays, options, bool(zero_centered_gamma))
+    return (outputs["y"], outputs["h"]) if return_sum else outputs["y"]
 
 
 def dropout_mask(
@@ -201,10 +267,11 @@ def _check_options(
 
 
 # These are jitted so that an eager call is one dispatch; inside a trace they leave no mark.
-@functools.partial(jax.jit, static_argnums=1, inline=True)
-def _deep_norm(arrays: Arrays, options: Options) -> Array:
-    operands = _operands.complete(FORWARD, arrays, _checks.feature_shape(arrays))
-    return meshes.like(vjp.output(operands, options), arrays["x"])
+@functools.partial(jax.jit, static_argnums=(1, 2), inline=True)
+def _deep_norm(arrays: Arrays, options: Options, zero_centered: bool) -> Arrays:
+    operands = _operands.complete(FORWARD, arrays, _checks.feature_shape(arrays), zero_centered)
+    outputs = vjp.outputs(operands, options)
+    return {name: meshes.like(output, arrays["x"]) for name, output in outputs.items()}
 
 
 @functools.partial(jax.jit, static_argnums=1, inline=True)

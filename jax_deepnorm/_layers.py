@@ -1,17 +1,21 @@
 """What the linen and nnx layers share. Imports no Flax."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.core import ShapedArray
 from jax.nn.initializers import Initializer
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_deepnorm import _checks
-from jax_deepnorm._api import Implementation, Save, deep_norm
+from jax_deepnorm._api import Implementation, Norm, Save, deep_norm
+from jax_deepnorm._rules import formulas
+from jax_deepnorm._rules.signatures import compute_dtype
 
 
 class Fields(Protocol):
@@ -22,6 +26,9 @@ class Fields(Protocol):
     save: Save
     forward_mode: bool
     dropout_rate: float
+    norm: Norm
+    zero_centered_gamma: bool
+    return_sum: bool
 
 
 class Parameters(NamedTuple):
@@ -30,15 +37,27 @@ class Parameters(NamedTuple):
     branch_bias: Array | None
 
 
-def check_initial_scale(scale_init: Initializer, features: int, dtype: DTypeLike) -> None:
+def unit_scale(key: Array, shape: Sequence[int], dtype: DTypeLike = float) -> Array:
+    """The default `scale_init`: ones, for which a zero-centred layer takes zeros."""
+    return jax.nn.initializers.ones(key, shape, dtype)
+
+
+def scale_initializer(scale_init: Initializer, zero_centered: bool) -> Initializer:
+    return jax.nn.initializers.zeros if zero_centered and scale_init is unit_scale else scale_init
+
+
+def check_initial_scale(
+    scale_init: Initializer, zero_centered: bool, features: int, dtype: DTypeLike
+) -> None:
     """For save="output". The real scale may be traced, so this draws one of its own."""
     with jax.ensure_compile_time_eval():
         scale = scale_init(jax.random.key(0), (features,), dtype)
     leaves = jax.tree.leaves(getattr(scale, "raw_value", scale))
+    zero, name = (-1, "-1") if zero_centered else (0, "zeros")
     # An initializer that closes over traced values cannot be checked.
-    if not any(isinstance(leaf, jax.core.Tracer) or np.all(np.asarray(leaf)) for leaf in leaves):
+    if not any(isinstance(a, jax.core.Tracer) or np.all(np.asarray(a) != zero) for a in leaves):
         raise ValueError(
-            "save='output' gives a scale of 0 no gradient, and scale_init returns zeros, which "
+            f"save='output' gives a scale of 0 no gradient, and scale_init returns {name}, which "
             "would never train. Use save='inputs', or another scale_init."
         )
 
@@ -60,28 +79,37 @@ def apply(
     parameters: Parameters,
     branch_scale: ArrayLike | None,
     rate_and_key: tuple[float, Array | None],
-) -> Array:
-    """`deep_norm` with the layer's fields. Only the result is ever narrowed."""
+) -> Array | tuple[Array, Array]:
+    """`deep_norm` with the layer's fields. Only y is ever narrowed, and h keeps x's dtype."""
     x = _checks.array("x", x)
     dtype = x.dtype if layer.dtype is None else jax.dtypes.canonicalize_dtype(layer.dtype)
     if not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"dtype must be a floating-point type, got {dtype}.")
     # y has x's dtype, and must not be rounded to it on the way, nor may a weak x yield.
-    if dtype != x.dtype or (layer.dtype is not None and jax.typeof(x).weak_type):
-        x = x.astype(np.float64 if np.float64 in (x.dtype, dtype) else np.float32)
-    y = deep_norm(
-        x,
-        gx,
-        parameters.scale,
-        parameters.bias,
-        alpha=layer.alpha,
+    wide = x.dtype if dtype == x.dtype else compute_dtype([x, ShapedArray((), dtype)])
+    norm = functools.partial(
+        deep_norm,
+        gamma=parameters.scale,
+        beta=parameters.bias,
         epsilon=layer.epsilon,
-        branch_bias=parameters.branch_bias,
-        branch_scale=branch_scale,
-        dropout_rate=rate_and_key[0],
-        dropout_key=rate_and_key[1],
+        norm=layer.norm,
+        zero_centered_gamma=layer.zero_centered_gamma,
         implementation=layer.implementation,
         save=layer.save,
         forward_mode=layer.forward_mode,
     )
-    return y if layer.dtype is None else y.astype(dtype)
+    block = functools.partial(
+        norm,
+        alpha=layer.alpha,
+        branch_bias=parameters.branch_bias,
+        branch_scale=branch_scale,
+        dropout_rate=rate_and_key[0],
+        dropout_key=rate_and_key[1],
+    )
+    if not layer.return_sum:
+        y = block(x if layer.dtype is None else x.astype(wide), gx)
+        return y if layer.dtype is None else y.astype(dtype)
+    y, h = block(x if layer.dtype is None else x.astype(x.dtype), gx, return_sum=True)
+    if wide != x.dtype:  # One call cannot both round h and leave y unrounded.
+        y = norm(formulas.widen(h, wide), h, alpha=0)
+    return y if layer.dtype is None else y.astype(dtype), h

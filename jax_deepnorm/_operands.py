@@ -9,10 +9,14 @@ from jax_deepnorm._rules import dropout, meshes
 from jax_deepnorm._rules.signatures import Arrays, Signature, compute_dtype
 
 
-def complete(signature: Signature, arrays: Arrays, features: tuple[int, ...]) -> Arrays:
+def complete(
+    signature: Signature, arrays: Arrays, features: tuple[int, ...], zero_centered: bool = False
+) -> Arrays:
     x, operands = arrays["x"], dict(arrays)
     dtype = compute_dtype(array for array in arrays.values() if array.ndim)
     names = {slot.name for slot in signature.operands}
+    if zero_centered and "gamma" in arrays:
+        operands["gamma"] = 1 + arrays["gamma"].astype(dtype)
     for name, fill in (("gamma", jnp.ones), ("beta", jnp.zeros)):
         if name in names and name not in arrays:
             operands[name] = fill(features, x.dtype)

@@ -18,6 +18,10 @@ class DeepNorm(nn.Module):
 
     `use_branch_bias` adds the parameter `branch_bias`, in place of the last Dense's own. With a
     `dropout_rate`, `deterministic`, `rng_collection` and `rng` are as in `nn.Dropout`.
+
+    With `norm="rms"` and `use_bias=False`, an RMSNorm's checkpoint loads. With
+    `zero_centered_gamma`, the default scale starts at 0. With `return_sum`, the call returns
+    `(y, h)`, and h has x's dtype whatever `dtype` is.
     """
 
     alpha: ArrayLike
@@ -27,7 +31,7 @@ class DeepNorm(nn.Module):
     use_bias: bool = True
     use_scale: bool = True
     bias_init: nn.initializers.Initializer = nn.initializers.zeros
-    scale_init: nn.initializers.Initializer = nn.initializers.ones
+    scale_init: nn.initializers.Initializer = _layers.unit_scale
     implementation: _api.Implementation | None = None
     save: _api.Save = "inputs"
     forward_mode: bool = False
@@ -35,6 +39,9 @@ class DeepNorm(nn.Module):
     dropout_rate: float = 0.0
     deterministic: bool | None = None
     rng_collection: str = "dropout"
+    norm: _api.Norm = "layer"
+    zero_centered_gamma: bool = False
+    return_sum: bool = False
 
     @nn.compact
     def __call__(
@@ -45,13 +52,15 @@ class DeepNorm(nn.Module):
         branch_scale: ArrayLike | None = None,
         deterministic: bool | None = None,
         rng: Array | None = None,
-    ) -> Array:
+    ) -> Array | tuple[Array, Array]:
         features = _checks.feature_shape(_checks.arrays(x=x))
         scale = bias = branch_bias = None
         if self.use_scale:
+            centered = self.zero_centered_gamma
+            scale_init = _layers.scale_initializer(self.scale_init, centered)
             if self.save == "output" and self.is_initializing():
-                _layers.check_initial_scale(self.scale_init, features[0], self.param_dtype)
-            scale = self.param("scale", self.scale_init, features, self.param_dtype)
+                _layers.check_initial_scale(scale_init, centered, features[0], self.param_dtype)
+            scale = self.param("scale", scale_init, features, self.param_dtype)
         if self.use_bias:
             bias = self.param("bias", self.bias_init, features, self.param_dtype)
         if self.use_branch_bias:

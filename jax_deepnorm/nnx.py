@@ -21,6 +21,10 @@ class DeepNorm(nnx.Module):
 
     `use_branch_bias` adds the parameter `branch_bias`, in place of the last Linear's own. With a
     `dropout_rate`, `deterministic`, `rng_collection` and `rngs` are as in `nnx.Dropout`.
+
+    With `norm="rms"` and `use_bias=False`, an RMSNorm's checkpoint loads. With
+    `zero_centered_gamma`, the default scale starts at 0. With `return_sum`, the call returns
+    `(y, h)`, and h has x's dtype whatever `dtype` is.
     """
 
     # For a layer that was pickled without them.
@@ -30,6 +34,9 @@ class DeepNorm(nnx.Module):
     deterministic: bool | None = None
     rng_collection = "dropout"
     rngs: nnx.RngStream | None = None
+    norm: _api.Norm = "layer"
+    zero_centered_gamma = False
+    return_sum = False
 
     def __init__(
         self,
@@ -42,7 +49,7 @@ class DeepNorm(nnx.Module):
         use_bias: bool = True,
         use_scale: bool = True,
         bias_init: nnx.Initializer = nnx.initializers.zeros,
-        scale_init: nnx.Initializer = nnx.initializers.ones,
+        scale_init: nnx.Initializer = _layers.unit_scale,
         implementation: _api.Implementation | None = None,
         save: _api.Save = "inputs",
         forward_mode: bool = False,
@@ -50,11 +57,15 @@ class DeepNorm(nnx.Module):
         dropout_rate: float = 0.0,
         deterministic: bool | None = None,
         rng_collection: str = "dropout",
+        norm: _api.Norm = "layer",
+        zero_centered_gamma: bool = False,
+        return_sum: bool = False,
         rngs: nnx.Rngs,
     ) -> None:
-        _checks.save(save, forward_mode)
+        _checks.modes(norm, return_sum, save, forward_mode)
+        scale_init = _layers.scale_initializer(scale_init, zero_centered_gamma)
         if use_scale and save == "output":
-            _layers.check_initial_scale(scale_init, num_features, param_dtype)
+            _layers.check_initial_scale(scale_init, zero_centered_gamma, num_features, param_dtype)
 
         def parameter(initializer: nnx.Initializer) -> nnx.Param[Array]:
             return nnx.Param(initializer(rngs.params(), (num_features,), param_dtype))
@@ -79,6 +90,9 @@ class DeepNorm(nnx.Module):
         self.dropout_rate = dropout_rate
         self.deterministic = deterministic
         self.rng_collection = rng_collection
+        self.norm = norm
+        self.zero_centered_gamma = zero_centered_gamma
+        self.return_sum = return_sum
 
     def __call__(
         self,
@@ -88,7 +102,7 @@ class DeepNorm(nnx.Module):
         branch_scale: ArrayLike | nnx.Variable[Array] | None = None,
         deterministic: bool | None = None,
         rngs: nnx.Rngs | nnx.RngStream | Array | None = None,
-    ) -> Array:
+    ) -> Array | tuple[Array, Array]:
         if (shape := _checks.array("x", x).shape)[-1:] != (self.num_features,):
             raise ValueError(
                 f"x's last axis must match num_features={self.num_features}, got shape {shape}."

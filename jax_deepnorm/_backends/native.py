@@ -11,16 +11,21 @@ from jax_deepnorm._backends.xla import Xla
 from jax_deepnorm._ffi.custom_call import CustomCall
 from jax_deepnorm._ffi.grouping import Grouping, Shape
 from jax_deepnorm._ffi.modules import target_name
-from jax_deepnorm._rules.signatures import BARE_SUMS, FORWARD, SIGNATURES, DType, Element
+from jax_deepnorm._rules.signatures import (
+    BACKWARD,
+    BACKWARD_FROM_OUTPUT,
+    BARE_SUMS,
+    FORWARD,
+    DType,
+    Element,
+)
 
 FLOAT32: DType = np.dtype(np.float32)
 
 DTypes = Mapping[Element, np.dtype[np.number]]
 
-BLOCK_TARGETS = (
-    "fwd_block",
-    "bwd_block",
-)  # These take every call, and are told its buffers' names.
+# These take every call, and are told its buffers' names.
+BLOCK_TARGETS = ("fwd_block", "bwd_block")
 
 
 def common_dtype(call: Call, *elements: Element) -> DType:
@@ -31,8 +36,9 @@ def common_dtype(call: Call, *elements: Element) -> DType:
 
 
 def _has_fixed_target(call: Call) -> bool:
-    sums = call.signature.name == FORWARD.name or call.options.present >= BARE_SUMS
-    return sums and not call.options.has_block
+    options = call.options
+    sums = call.signature.name == FORWARD.name or options.present >= BARE_SUMS
+    return sums and options.norm == "layer" and not (options.has_block or options.return_sum)
 
 
 def _target_and_attributes(call: Call) -> tuple[str, dict[str, np.generic | str]]:
@@ -44,8 +50,10 @@ def _target_and_attributes(call: Call) -> tuple[str, dict[str, np.generic | str]
         attributes["epsilon"] = np.float32(options.epsilon)
     if _has_fixed_target(call):
         return signature.name, attributes
+    renamed = {"rstd": "rrms"} if options.norm == "rms" else {}  # That tells a handler the norm.
     names = (
-        " ".join(slot.name for slot in side) for side in (signature.operands, signature.results)
+        " ".join(renamed.get(slot.name, slot.name) for slot in side)
+        for side in (signature.operands, signature.results)
     )
     return BLOCK_TARGETS[0 if forward else 1], attributes | {
         "buffers": " -> ".join(names),
@@ -55,8 +63,8 @@ def _target_and_attributes(call: Call) -> tuple[str, dict[str, np.generic | str]
 
 
 class NativeBackend(Backend):
-    # An operation that has no target runs in jnp. Without BLOCK_TARGETS, the block's options do.
-    targets = tuple(signature.name for signature in SIGNATURES)
+    # Without BLOCK_TARGETS, the block's options run in jnp. So does save="output" without its own.
+    targets: tuple[str, ...] = (FORWARD.name, BACKWARD.name, BACKWARD_FROM_OUTPUT.name)
 
     def dtypes(self, call: Call) -> DTypes:
         """Ours take one dtype for the activations, or a float32 stream with any branch."""
@@ -75,10 +83,17 @@ class NativeBackend(Backend):
         return None
 
     def plan(self, call: Call) -> Plan:
-        empty = 0 in call.operands[call.signature.stream].shape
-        if empty or call.signature.name not in self.targets:
+        name, stream = call.signature.name, call.operands[call.signature.stream]
+        takes_all = BLOCK_TARGETS[0] in self.targets
+        if call.options.norm == "rms" and not takes_all:
+            raise Refused("it has no kernel for norm='rms'")
+        if 0 in stream.shape or (name == BACKWARD_FROM_OUTPUT.name and name not in self.targets):
             return Xla().plan(call)
-        if _has_fixed_target(call) or BLOCK_TARGETS[0] in self.targets:
+        # A kernel that is handed a wider x cannot round h as the caller will see it.
+        misrounds = (
+            "h" in call.options.present and self.dtypes(call)[Element.STREAM] != stream.dtype
+        )
+        if _has_fixed_target(call) or (takes_all and not misrounds):
             return self.custom_call(call)
         return composed.plan(call, self.custom_call)
 

@@ -5,7 +5,7 @@ Activations have shape groups + rows + features, and gamma and beta groups + fea
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from jax_deepnorm._rules import dropout
 from jax_deepnorm._rules.signatures import (
     BACKWARD,
     BACKWARD_FROM_OUTPUT,
+    BACKWARD_FROM_SUM,
     FORWARD,
     Arrays,
     Options,
@@ -32,7 +33,7 @@ class Axes:
     """A call's axes of rows and of features, and the dtype of its arithmetic."""
 
     def __init__(self, arrays: Arrays, options: Options) -> None:
-        x, group_ndim = arrays["y" if "y" in arrays else "x"], options.group_ndim
+        x, group_ndim = arrays["dy" if "dy" in arrays else "x"], options.group_ndim
         first_feature = x.ndim - (arrays["gamma"].ndim - group_ndim)
         self.dtype = compute_dtype(arrays.values())
         self.rows = tuple(range(group_ndim, first_feature))
@@ -63,7 +64,7 @@ def _sealed(array: Array) -> Array:
     return jnp.where(array == array, array, -array)
 
 
-def _alpha(arrays: Arrays, options: Options, axes: Axes) -> Array | float:
+def alpha(arrays: Arrays, options: Options, axes: Axes) -> Array | float:
     return axes.per_row(arrays["alpha"]) if "alpha" in arrays else options.alpha
 
 
@@ -93,7 +94,7 @@ def terms(
     """The stream and the branch, whose sum is h."""
     x, gx = (widen(arrays[name], axes.dtype) for name in ("x", "gx"))
     branch = _scaled(_unscaled_branch(gx, arrays, options, axes), arrays, options, axes)
-    return _alpha(arrays, options, axes) * x, branch
+    return alpha(arrays, options, axes) * x, branch
 
 
 def residual_sum(arrays: Arrays, options: Options, axes: Axes, widen: Widen = widen) -> Array:
@@ -103,6 +104,11 @@ def residual_sum(arrays: Arrays, options: Options, axes: Axes, widen: Widen = wi
         arrays = {**arrays, "gx": _sealed(gx.astype(axes.dtype))}
     stream, branch = terms(arrays, options, axes, widen)
     return _sealed(stream) + (_sealed(branch) if options.has_block else branch)
+
+
+def rounded(h: Array, dtype: DTypeLike, widen: Widen = widen) -> Array:
+    """h as `return_sum` stores it, in the dtype that it came in."""
+    return widen(h.astype(dtype), h.dtype)
 
 
 def reciprocal_root(spread: Array) -> Array:
@@ -115,43 +121,63 @@ def scale_and_shift(n: Array, arrays: Arrays, axes: Axes) -> Array:
     return y.astype(arrays["x"].dtype)
 
 
-def _forward(arrays: Arrays, options: Options) -> Arrays:
-    axes = Axes(arrays, options)
-    h = residual_sum(arrays, options, axes)
+def normalised(h: Array, statistics: Arrays) -> Array:
+    centred = h - statistics["mean"].astype(h.dtype) if "mean" in statistics else h
+    return centred * statistics["rstd"].astype(h.dtype)
+
+
+def statistics(h: Array, options: Options, axes: Axes) -> dict[str, Array]:
+    if options.norm == "rms":
+        return {"rstd": reciprocal_root(axes.mean(h * h) + options.epsilon)}
     # Centring on a first mean avoids cancellation; mean(c) then corrects that mean's rounding.
     centre = axes.mean(h)
     c = h - centre
     shift = axes.mean(c)
-    mean = centre + shift
-    rstd = reciprocal_root(jnp.maximum(axes.mean(c * c) - shift * shift, 0) + options.epsilon)
-    return {"y": scale_and_shift((h - mean) * rstd, arrays, axes), "mean": mean, "rstd": rstd}
+    variance = jnp.maximum(axes.mean(c * c) - shift * shift, 0)
+    return {"mean": centre + shift, "rstd": reciprocal_root(variance + options.epsilon)}
 
 
-def through_the_norm(
-    dy: Array, n: Array, gamma: Array, rows: Sequence[Array], axes: Axes
-) -> tuple[Array, dict[str, Array]]:
-    """dh, and dbeta and dgamma, given each row's rstd, mean(t) and mean(t*n)."""
-    rstd, mean_t, mean_tn = rows
-    dh = rstd * (dy * axes.per_row(gamma) - mean_t - n * mean_tn)
+def _forward(arrays: Arrays, options: Options) -> Arrays:
+    axes, dtype = Axes(arrays, options), arrays["x"].dtype
+    h = residual_sum(arrays, options, axes)
+    h = rounded(h, dtype) if options.return_sum else h
+    rows = statistics(h, options, axes)
+    results = rows | {"y": scale_and_shift(normalised(h, rows), arrays, axes)}
+    return results | {"h": h.astype(dtype)} if options.return_sum else results
+
+
+def row_terms(n: Array, arrays: Arrays, options: Options, axes: Axes) -> dict[str, Array]:
+    """What the backward needs each row's mean of, by that mean's name."""
+    t = arrays["dy"].astype(axes.dtype) * axes.per_row(arrays["gamma"])
+    return ({} if options.norm == "rms" else {"mean_t": t}) | {"mean_tn": t * n}
+
+
+def through_the_norm(n: Array, arrays: Arrays, axes: Axes) -> tuple[Array, dict[str, Array]]:
+    """h's gradient, and dbeta and dgamma. The means of `row_terms` are among the arrays."""
+    dy = arrays["dy"].astype(axes.dtype)
+    t = dy * axes.per_row(arrays["gamma"])
+    centred = t - arrays["mean_t"] if "mean_t" in arrays else t
+    dh = arrays["rstd"].astype(axes.dtype) * (centred - n * arrays["mean_tn"])
     return dh, {"dbeta": dy.sum(axes.rows), "dgamma": (dy * n).sum(axes.rows)}
 
 
 def activation_dtypes(arrays: Arrays, options: Options) -> tuple[DTypeLike, DTypeLike]:
     """x's and gx's, in a backward that may have neither."""
-    if "y" not in arrays:
-        return arrays["x"].dtype, arrays["gx"].dtype
-    assert options.gx_dtype is not None
-    return arrays["y"].dtype, options.gx_dtype
+    gx_dtype = arrays["gx"].dtype if "gx" in arrays else options.gx_dtype
+    assert gx_dtype is not None
+    return arrays["x" if "x" in arrays else "dy"].dtype, gx_dtype
 
 
 def through_the_sum(
     dh: Array, arrays: Arrays, options: Options, axes: Axes, widen: Widen = widen
 ) -> dict[str, Array]:
-    """The gradients of all that h is made of."""
+    """The gradients of all that h is made of, given its own through the norm."""
+    if "dh" in arrays:
+        dh += widen(arrays["dh"], axes.dtype)
     x_dtype, gx_dtype = activation_dtypes(arrays, options)
     dgx = _dropped(_scaled(dh, arrays, options, axes), arrays, options, axes)
     found = {
-        "dx": (_alpha(arrays, options, axes) * dh).astype(x_dtype),
+        "dx": (alpha(arrays, options, axes) * dh).astype(x_dtype),
         "dgx": dgx.astype(gx_dtype),
     }
     if "dalpha" in options.present:
@@ -165,10 +191,8 @@ def through_the_sum(
 
 
 def _gradients(n: Array, arrays: Arrays, options: Options, axes: Axes) -> Arrays:
-    dy, gamma = arrays["dy"].astype(axes.dtype), arrays["gamma"]
-    t = dy * axes.per_row(gamma)
-    rows = arrays["rstd"].astype(axes.dtype), axes.mean(t), axes.mean(t * n)
-    dh, sums = through_the_norm(dy, n, gamma, rows, axes)
+    means = {name: axes.mean(term) for name, term in row_terms(n, arrays, options, axes).items()}
+    dh, sums = through_the_norm(n, {**arrays, **means}, axes)
     # XLA's CPU backend copies cheap work into each consumer, so each layer's kernels would repeat
     # the dh of all later layers. It never copies a division: this one is by a 1 that it cannot see.
     dh /= jax.lax.stop_gradient(jnp.where(jnp.isnan(dh), dh, 1))
@@ -177,9 +201,13 @@ def _gradients(n: Array, arrays: Arrays, options: Options, axes: Axes) -> Arrays
 
 def _backward(arrays: Arrays, options: Options) -> Arrays:
     axes = Axes(arrays, options)
-    h = residual_sum(arrays, options, axes)
-    n = (h - arrays["mean"].astype(axes.dtype)) * arrays["rstd"].astype(axes.dtype)
+    n = normalised(residual_sum(arrays, options, axes), arrays)
     return _gradients(n, arrays, options, axes)
+
+
+def _backward_from_sum(arrays: Arrays, options: Options) -> Arrays:
+    axes = Axes(arrays, options)
+    return _gradients(normalised(widen(arrays["h"], axes.dtype), arrays), arrays, options, axes)
 
 
 def _erased(y: Array, gamma: Array, beta: Array) -> Array:
@@ -218,6 +246,7 @@ FORMULAS: dict[str, Formula] = {
     FORWARD.name: _forward,
     BACKWARD.name: _backward,
     BACKWARD_FROM_OUTPUT.name: _backward_from_output,
+    BACKWARD_FROM_SUM.name: _backward_from_sum,
 }
 
 
@@ -236,17 +265,20 @@ def tangents(
 
 def _forward_tangents(primals: Arrays, results: Arrays, moving: Arrays, options: Options) -> Arrays:
     """Written from n, since autodiff of the forward forms rstd**3, which leaves float32's range."""
-    axes, mean, rstd = Axes(primals, options), results["mean"], results["rstd"]
-    n = (residual_sum(primals, options, axes) - mean) * rstd
-    found, parts = {}, []
+    axes, rstd = Axes(primals, options), results["rstd"]
+    h = widen(results["h"], axes.dtype) if "h" in results else residual_sum(primals, options, axes)
+    n, found, parts = normalised(h, results), {}, []
 
-    def h(moved: Arrays) -> Array:
+    def moved_sum(moved: Arrays) -> Array:
         return jnp.add(*terms({**primals, **moved}, options, axes, jax.lax.convert_element_type))
 
     if of_h := {name: dot for name, dot in moving.items() if name not in ("gamma", "beta")}:
-        h_dot = jax.jvp(h, [{name: primals[name] for name in of_h}], [of_h])[1]
-        found["mean"] = axes.mean(h_dot)
-        scaled = (h_dot - found["mean"]) * rstd
+        h_dot = jax.jvp(moved_sum, [{name: primals[name] for name in of_h}], [of_h])[1]
+        if "h" in results:
+            found["h"] = h_dot.astype(results["h"].dtype)
+        if "mean" in results:
+            found["mean"] = axes.mean(h_dot)
+        scaled = normalised(h_dot, found | {"rstd": rstd})
         stretch = axes.mean(n * scaled)
         found["rstd"] = -rstd * stretch
         parts.append((scaled - n * stretch) * axes.per_row(primals["gamma"]))

@@ -16,8 +16,15 @@ from jax.lax import optimization_barrier
 from jax.typing import DTypeLike
 
 from jax_deepnorm._rules import dropout, formulas
-from jax_deepnorm._rules.formulas import Axes, reciprocal_root, through_the_norm
-from jax_deepnorm._rules.signatures import BACKWARD, BACKWARD_FROM_OUTPUT, FORWARD, Arrays, Options
+from jax_deepnorm._rules.formulas import Axes, normalised, reciprocal_root, through_the_norm
+from jax_deepnorm._rules.signatures import (
+    BACKWARD,
+    BACKWARD_FROM_OUTPUT,
+    BACKWARD_FROM_SUM,
+    FORWARD,
+    Arrays,
+    Options,
+)
 
 SCOPE = "deep_norm_gpu_formulas"  # Names their kernels in a profile.
 
@@ -72,14 +79,24 @@ def _merge_moments(a: _Terms, b: _Terms) -> _Terms:
     return *merged, t_a[0] + t_gap * share, t_a[1] + t_b[1] + weighted * t_gap
 
 
-def _statistics(h: Array, epsilon: float, axes: Axes, t: Array | None = None) -> _Terms:
-    """mean and rstd in one pass; and with a t, mean(t) and mean(t*n) too."""
+def _means(terms: Arrays, axes: Axes) -> dict[str, Array]:
+    totals = _fold(lambda a, b: tuple(map(jnp.add, a, b)), tuple(terms.values()), axes)
+    return dict(zip(terms, map(axes.per_element, totals), strict=True))
+
+
+def _statistics(h: Array, options: Options, axes: Axes, t: Array | None = None) -> dict[str, Array]:
+    """The forward's statistics in one pass; and with a t, the backward's means too."""
+    if options.norm == "rms":
+        means = _means({"hh": h * h} | ({} if t is None else {"th": t * h}), axes)
+        rstd = reciprocal_root(means["hh"] + options.epsilon)
+        return {"rstd": rstd} | ({} if t is None else {"mean_tn": means["th"] * rstd})
     zero = jnp.zeros_like(h)
     terms = (zero + 1, h, zero, zero) + (() if t is None else (t, zero))
     _, high, low, squares, *of_t = _fold(_merge_moments, terms, axes)
     mean = high + low + (high - high)  # NaN for inf, also at width 1, where nothing is merged.
-    rstd = reciprocal_root(axes.per_element(squares) + epsilon)
-    return (mean, rstd, of_t[0], axes.per_element(of_t[1]) * rstd) if of_t else (mean, rstd)
+    rstd = reciprocal_root(axes.per_element(squares) + options.epsilon)
+    means = {"mean_t": of_t[0], "mean_tn": axes.per_element(of_t[1]) * rstd} if of_t else {}
+    return {"mean": mean, "rstd": rstd} | means
 
 
 def _fits_one_kernel(x: Array, axes: Axes) -> bool:
@@ -93,31 +110,31 @@ def _recomputes_statistics(x: Array, axes: Axes) -> bool:
     return x.dtype.itemsize == 2 and _fits_one_kernel(x, axes)
 
 
-def _normalised_in_one_kernel(h: Array, epsilon: float, axes: Axes) -> Array:
+def _normalised_in_one_kernel(h: Array, options: Options, axes: Axes) -> Array:
     """XLA fuses a chain of row sums only if each goes straight back to the array it came from."""
-    c = h - axes.mean(h)
-    c -= axes.mean(c)
-    c = h - (h - c)  # Rounds the mean as h is rounded, so that a constant row gives exactly 0.
-    return c * reciprocal_root(axes.mean(c * c) + epsilon)
+    c = h
+    if options.norm == "layer":
+        c -= axes.mean(c)
+        c -= axes.mean(c)
+        c = h - (h - c)  # Rounds the mean as h is rounded, so that a constant row gives exactly 0.
+    return c * reciprocal_root(axes.mean(c * c) + options.epsilon)
 
 
 @jax.named_scope(SCOPE)
 def _forward(arrays: Arrays, options: Options) -> Arrays:
     x, axes = arrays["x"], Axes(arrays, options)
     apart = (options.y_apart and _fits_one_kernel(x, axes)) or _recomputes_statistics(x, axes)
-    if not apart:  # The one kernel cannot unpack a mask.
+    if options.return_sum or not apart:  # The one kernel cannot unpack a mask.
         arrays = _with_mask(arrays, options, axes)
-    h = _residual_sum(arrays, options, axes)
-    mean, rstd = _statistics(h, options.epsilon, axes)
-    n = _normalised_in_one_kernel(h, options.epsilon, axes) if apart else (h - mean) * rstd
+    h, stored = _residual_sum(arrays, options, axes), {}
+    if options.return_sum:
+        stored["h"] = optimization_barrier(h.astype(x.dtype))
+        h = stored["h"].astype(axes.dtype)
+    rows = _statistics(h, options, axes)
+    n = _normalised_in_one_kernel(h, options, axes) if apart else normalised(h, rows)
     y = formulas.scale_and_shift(n, arrays, axes)
     # Otherwise the next matrix product takes the last steps out of that one kernel.
-    return {"y": optimization_barrier(y) if apart else y, "mean": mean, "rstd": rstd}
-
-
-def _row_means(t: Array, n: Array, axes: Axes) -> _Terms:
-    totals = _fold(lambda a, b: tuple(map(jnp.add, a, b)), (t, t * n), axes)
-    return tuple(map(axes.per_element, totals))
+    return rows | stored | {"y": optimization_barrier(y) if apart else y}
 
 
 def _split(dh: Array, arrays: Arrays, options: Options, axes: Axes) -> dict[str, Array]:
@@ -127,56 +144,80 @@ def _split(dh: Array, arrays: Arrays, options: Options, axes: Axes) -> dict[str,
     if options.by_autodiff and x_dtype == gx_dtype and dgx_is_dh:
         # Only dgx is stored: dx folds into the sum of x's cotangents. So it is rounded twice.
         found["dgx"] = optimization_barrier(found["dgx"])
-        found["dx"] = formulas.through_the_sum(
-            found["dgx"].astype(dh.dtype), arrays, options, axes
-        )["dx"]
+        stored = found["dgx"].astype(dh.dtype)
+        found["dx"] = (formulas.alpha(arrays, options, axes) * stored).astype(x_dtype)
     elif options.has_block and found["dx"].itemsize == 2:  # Or XLA stores it in float32.
         found["dx"] = optimization_barrier(found["dx"])
     return found
 
 
-def _barrier(arrays: Arrays, names: tuple[str, ...], rows: _Terms = ()) -> tuple[Arrays, _Terms]:
-    """Ends a pass: XLA takes the named arrays for new ones, and so reads them again."""
-    *again, rows = optimization_barrier((*(arrays[name] for name in names), rows))
-    return {**arrays, **dict(zip(names, again, strict=True))}, rows
+def _barrier(arrays: Arrays, names: tuple[str, ...], rows: Arrays) -> Arrays:
+    """Ends a pass that found `rows`. XLA takes the named arrays for new, and reads them again."""
+    return {**arrays, **optimization_barrier({name: arrays[name] for name in names} | dict(rows))}
+
+
+def _row_means(n: Array, arrays: Arrays, options: Options, axes: Axes) -> Arrays:
+    """All that the backward's second pass needs to know of each row."""
+    known = {name: arrays[name].astype(axes.dtype) for name in ("mean", "rstd") if name in arrays}
+    return known | _means(formulas.row_terms(n, arrays, options, axes), axes)
+
+
+def _gradients(n: Array, arrays: Arrays, options: Options, axes: Axes) -> Arrays:
+    dh, sums = through_the_norm(n, arrays, axes)
+    return _split(dh, arrays, options, axes) | sums
+
+
+def _with_statistics_again(
+    source: str, sum_of: Callable[[Arrays], Array], arrays: Arrays, options: Options, axes: Axes
+) -> Arrays:
+    """The backward's first pass, for a forward that stored no statistics."""
+    arrays = _barrier(arrays, (source, "gamma"), {})
+    t = arrays["dy"].astype(axes.dtype) * axes.per_row(arrays["gamma"])
+    return _barrier(arrays, (source, "gamma"), _statistics(sum_of(arrays), options, axes, t))
 
 
 @jax.named_scope(SCOPE)
 def _backward(arrays: Arrays, options: Options) -> Arrays:
     axes = Axes(arrays, options)
     arrays = _with_mask(arrays, options, axes)
-    dy, mean, rstd = (arrays[name].astype(axes.dtype) for name in ("dy", "mean", "rstd"))
 
     def h_past_a_barrier(arrays: Arrays) -> Array:  # There, a plain cast is safe.
         return _residual_sum({**arrays, "x": arrays["x"].astype(axes.dtype)}, options, axes)
 
     if options.by_autodiff and _recomputes_statistics(arrays["x"], axes):
-        arrays, _ = _barrier(arrays, ("x", "gamma"))
-        h, t = h_past_a_barrier(arrays), dy * axes.per_row(arrays["gamma"])
-        arrays, rows = _barrier(arrays, ("x", "gamma"), _statistics(h, options.epsilon, axes, t))
+        arrays = _with_statistics_again("x", h_past_a_barrier, arrays, options, axes)
         h = h_past_a_barrier(arrays)
     else:
         h = _residual_sum(arrays, options, axes)
-        means = _row_means(dy * axes.per_row(arrays["gamma"]), (h - mean) * rstd, axes)
-        arrays, rows = _barrier(arrays, ("gamma",), (mean, rstd, *means))
-    mean, rstd = rows[:2]
-    dh, sums = through_the_norm(dy, (h - mean) * rstd, arrays["gamma"], rows[1:], axes)
-    return _split(dh, arrays, options, axes) | sums
+        rows = _row_means(normalised(h, arrays), arrays, options, axes)
+        arrays = _barrier(arrays, ("gamma",), rows)
+    return _gradients(normalised(h, arrays), arrays, options, axes)
 
 
 @jax.named_scope(SCOPE)
 def _backward_from_output(arrays: Arrays, options: Options) -> Arrays:
     axes = Axes(arrays, options)
     arrays = _with_mask(arrays, options, axes)
-    dy, rstd = arrays["dy"].astype(axes.dtype), arrays["rstd"].astype(axes.dtype)
-    means = _row_means(dy * axes.per_row(arrays["gamma"]), _recover(arrays, axes), axes)
-    arrays, rows = _barrier(arrays, ("y", "gamma", "beta"), (rstd, *means))
-    dh, sums = through_the_norm(dy, _recover(arrays, axes), arrays["gamma"], rows, axes)
-    return _split(dh, arrays, options, axes) | sums
+    rows = _row_means(_recover(arrays, axes), arrays, options, axes)
+    arrays = _barrier(arrays, ("y", "gamma", "beta"), rows)
+    return _gradients(_recover(arrays, axes), arrays, options, axes)
+
+
+@jax.named_scope(SCOPE)
+def _backward_from_sum(arrays: Arrays, options: Options) -> Arrays:
+    axes = Axes(arrays, options)
+    arrays = _with_mask(arrays, options, axes)
+
+    def h(arrays: Arrays) -> Array:
+        return arrays["h"].astype(axes.dtype)
+
+    arrays = _with_statistics_again("h", h, arrays, options, axes)
+    return _gradients(normalised(h(arrays), arrays), arrays, options, axes)
 
 
 FORMULAS: dict[str, formulas.Formula] = {
     FORWARD.name: _forward,
     BACKWARD.name: _backward,
     BACKWARD_FROM_OUTPUT.name: _backward_from_output,
+    BACKWARD_FROM_SUM.name: _backward_from_sum,
 }

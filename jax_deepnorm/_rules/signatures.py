@@ -13,11 +13,13 @@ from jax_deepnorm import _compat
 
 Arrays = Mapping[str, Array]  # By their slots' names.
 DType = np.dtype[np.floating]
+Norm = Literal["layer", "rms"]
 Save = Literal["inputs", "output"]
 
 _T = TypeVar("_T")
 
-BARE_SUMS = frozenset({"dbeta", "dgamma"})  # The only optional slots that are not the block's.
+BARE_SUMS = frozenset({"dbeta", "dgamma"})
+_VECTORS = ("alpha", "branch_bias", "branch_scale")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +31,8 @@ class Options:
     epsilon: float = 0.0
     gain: float = 1.0  # Multiplies the branch: a static branch_scale, over 1 - dropout_rate.
     threshold: int = 0  # Dropout's, if there is a row_key.
+    norm: Norm = "layer"
+    return_sum: bool = False
     save: Save = "inputs"
     forward_mode: bool = False
     # The rest is set on the way to a primitive.
@@ -41,8 +45,8 @@ class Options:
 
     @property
     def has_block(self) -> bool:
-        """Whether a primitive's call is more than the bare formula."""
-        return self.gain != 1 or bool(self.present - BARE_SUMS)
+        """Whether h is more than a static alpha times x, plus gx."""
+        return self.gain != 1 or bool(self.present & {*_VECTORS, "row_key"})
 
 
 class Role(enum.Enum):
@@ -96,10 +100,12 @@ class Signature:
         return self.operands + self.results
 
     def used_by(self, options: Options) -> "Signature":
-        """Without the optional slots that a call leaves out."""
+        """Without the optional slots that a call leaves out. The RMS norm has no mean."""
+        absent = {s.name for s in self.slots if s.optional} - options.present
+        absent |= {"mean"} if options.norm == "rms" else set()
 
         def used(slots: tuple[Slot, ...]) -> tuple[Slot, ...]:
-            return tuple(s for s in slots if not s.optional or s.name in options.present)
+            return tuple(slot for slot in slots if slot.name not in absent)
 
         return Signature(self.name, self.stream, used(self.operands), used(self.results))
 
@@ -130,27 +136,37 @@ class Signature:
         }
 
 
-_X, _Y, _DY, _DX = (Slot(n, Role.ACTIVATION, Element.STREAM) for n in ("x", "y", "dy", "dx"))
+def _optional(slot: Slot, only_for: str | None = None) -> Slot:
+    return dataclasses.replace(slot, optional=True, only_for=only_for)
+
+
+_X, _H, _Y, _DX, _DH, _DY = (
+    Slot(name, Role.ACTIVATION, Element.STREAM) for name in ("x", "h", "y", "dx", "dh", "dy")
+)
 _GX, _DGX = (Slot(n, Role.ACTIVATION, Element.BRANCH) for n in ("gx", "dgx"))
 _GAMMA, _BETA = (Slot(n, Role.PARAMETER, Element.WEIGHT) for n in ("gamma", "beta"))
 _MEAN, _RSTD = (Slot(n, Role.STATISTIC, Element.WIDE) for n in ("mean", "rstd"))
-_VECTORS = ("alpha", "branch_bias", "branch_scale")
 _BLOCK = (
     *(Slot(name, Role.PARAMETER, Element.WIDE, optional=True) for name in _VECTORS),
     Slot("row_key", Role.ROW_KEY, Element.BITS, optional=True),
 )
-_SUMS = (
+_SUMS = tuple(
     Slot(f"d{n}", Role.PARAMETER, Element.WIDE, optional=True) for n in ("beta", "gamma", *_VECTORS)
 )
 _GRADIENTS = (_DX, _DGX, *_SUMS)
-_INPUTS_IF_NEEDED = (
-    dataclasses.replace(_X, optional=True, only_for="dalpha"),
-    dataclasses.replace(_GX, optional=True, only_for="dbranch_scale"),
-)
+_INPUTS_IF_NEEDED = (_optional(_X, "dalpha"), _optional(_GX, "dbranch_scale"))
 
-FORWARD = Signature("fwd", "x", (_X, _GX, _GAMMA, _BETA, *_BLOCK), (_Y, _MEAN, _RSTD))
+FORWARD = Signature(
+    "fwd", "x", (_X, _GX, _GAMMA, _BETA, *_BLOCK), (_Y, _optional(_H), _MEAN, _RSTD)
+)
 BACKWARD = Signature("bwd", "x", (_DY, _X, _GX, _GAMMA, _MEAN, _RSTD, *_BLOCK), _GRADIENTS)
 BACKWARD_FROM_OUTPUT = Signature(
     "bwd_from_output", "y", (_DY, _Y, _GAMMA, _BETA, _RSTD, *_BLOCK, *_INPUTS_IF_NEEDED), _GRADIENTS
 )
-SIGNATURES = (FORWARD, BACKWARD, BACKWARD_FROM_OUTPUT)
+BACKWARD_FROM_SUM = Signature(
+    "bwd_from_sum",
+    "h",
+    (_DY, _optional(_DH), _H, _GAMMA, _MEAN, _RSTD, *_BLOCK, *_INPUTS_IF_NEEDED),
+    (_optional(_DX), _DGX, *_SUMS),  # In a plain pre-norm step, dgx is dx too.
+)
+SIGNATURES = (FORWARD, BACKWARD, BACKWARD_FROM_OUTPUT, BACKWARD_FROM_SUM)

@@ -98,8 +98,12 @@ class Named {
   }
 
   float* AnyFloats(std::string_view name, const Dims& expected) {
+    return static_cast<float*>(AnyData(name, expected, DType::kF32));
+  }
+
+  void* AnyData(std::string_view name, const Dims& expected, DType type) {
     const auto array = TakeAny(name);
-    return array ? array->Floats(expected) : nullptr;
+    return array ? array->Data(expected, type) : nullptr;
   }
 
   void CheckAllTaken() const {
@@ -187,6 +191,13 @@ Block DecodeBlock(Named& operands, const Shapes& shapes, BlockAttributes attribu
   return block;
 }
 
+// The statistic's name says which norm the call is.
+float* DecodeRstd(Call& call, Named& buffers, const Shapes& shapes) {
+  float* rrms = buffers.AnyFloats("rrms", shapes.statistic);
+  call.rms = rrms != nullptr;
+  return rrms ? rrms : buffers.Take("rstd").Floats(shapes.statistic);
+}
+
 [[noreturn]] void RejectTypes(const char* rule, const Call& call) {
   Reject(rule, "; got x ", Name(call.x_type), ", gx ", Name(call.gx_type), " and gamma ",
          Name(call.parameter_type));
@@ -210,8 +221,9 @@ Forward DecodeBlockForward(const Buffers& buffers, float alpha, float epsilon,
   call.gamma = gamma.buffer.untyped_data();
   call.beta = operands.Take("beta").Data(shapes.parameter, call.parameter_type);
   call.y = results.Take("y").Data(shapes.activation, call.x_type);
-  call.mean = results.Take("mean").Floats(shapes.statistic);
-  call.rstd = results.Take("rstd").Floats(shapes.statistic);
+  call.h = results.AnyData("h", shapes.activation, call.x_type);
+  call.rstd = DecodeRstd(call, results, shapes);
+  if (!call.rms) call.mean = results.Take("mean").Floats(shapes.statistic);
   operands.CheckAllTaken(), results.CheckAllTaken();
   return call;
 }
@@ -224,22 +236,26 @@ Backward DecodeBlockBackward(const Buffers& buffers, float alpha, BlockAttribute
   call.block = DecodeBlock(operands, shapes, block);
   call.dy = dy.buffer.untyped_data();
   call.gamma = gamma.buffer.untyped_data();
-  call.rstd = operands.Take("rstd").Floats(shapes.statistic);
-  call.dx = results.Take("dx").Data(shapes.activation, call.x_type);
+  call.rstd = DecodeRstd(call, operands, shapes);
   call.dgx = dgx.Data(shapes.activation, call.gx_type);
   call.dbeta = results.AnyFloats("dbeta", shapes.parameter);
   call.dgamma = results.AnyFloats("dgamma", shapes.parameter);
   call.dalphas = results.AnyFloats("dalpha", shapes.parameter);
   call.dbias = results.AnyFloats("dbranch_bias", shapes.parameter);
   call.dscale = results.AnyFloats("dbranch_scale", shapes.parameter);
-  if (const auto y = operands.TakeAny("y")) {
-    call.y = y->Data(shapes.activation, call.x_type);
+  if ((call.y = operands.AnyData("y", shapes.activation, call.x_type))) {
     call.beta = operands.Take("beta").Data(shapes.parameter, call.parameter_type);
   } else {
-    call.mean = operands.Take("mean").Floats(shapes.statistic);
+    call.h = operands.AnyData("h", shapes.activation, call.x_type);
+    if (!call.rms) call.mean = operands.Take("mean").Floats(shapes.statistic);
   }
-  if (!call.y || call.dalphas) call.x = operands.Take("x").Data(shapes.activation, call.x_type);
-  if (!call.y || call.dscale) call.gx = operands.Take("gx").Data(shapes.activation, call.gx_type);
+  if (call.h) call.dh = operands.AnyData("dh", shapes.activation, call.x_type);
+  call.dx = call.h ? results.AnyData("dx", shapes.activation, call.x_type)
+                   : results.Take("dx").Data(shapes.activation, call.x_type);
+  const bool from_inputs = !call.y && !call.h;
+  if (from_inputs || call.dalphas) call.x = operands.Take("x").Data(shapes.activation, call.x_type);
+  if (from_inputs || call.dscale)
+    call.gx = operands.Take("gx").Data(shapes.activation, call.gx_type);
   operands.CheckAllTaken(), results.CheckAllTaken();
   return call;
 }

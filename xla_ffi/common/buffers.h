@@ -42,11 +42,14 @@ struct Buffers {
 
 // Each throws std::invalid_argument, naming the buffer that breaks a rule. Brackets mark what may
 // be left out, and `block` stands for [alpha] [branch_bias] [branch_scale] [row_key].
-// (x, gx, gamma, beta, block) -> (y, mean, rstd)
+// The RMS norm has rrms in the place of rstd, and no mean.
+// (x, gx, gamma, beta, block) -> (y, [h], mean, rstd)
 Forward DecodeBlockForward(const Buffers& buffers, float alpha, float epsilon,
                            BlockAttributes block);
-// (dy, gamma, rstd, block, and either x, gx, mean or y, beta, [x], [gx])
-//     -> (dx, dgx, [dbeta], [dgamma], [dalpha], [dbranch_bias], [dbranch_scale])
+// (dy, gamma, rstd, block, source) -> (dx, dgx, [dbeta], [dgamma], [dalpha], [dbranch_bias],
+//                                      [dbranch_scale])
+// The source is (x, gx, mean), (y, beta, [x], [gx]), or (h, [dh], mean, [x], [gx]). With the last,
+// dx may be left out.
 Backward DecodeBlockBackward(const Buffers& buffers, float alpha, BlockAttributes block);
 
 // The targets "fwd", "bwd" and "bwd_from_output" are those two, with fixed buffers and no options.

@@ -26,11 +26,13 @@ struct Block {
 // All are dense, and no size is zero.
 struct Call {
   int64_t groups, rows, width;
-  DType x_type;          // Also of y, dy and dx.
+  DType x_type;          // Also of y, h and their gradients.
   DType gx_type;         // Also of dgx.
   DType parameter_type;  // Of gamma and beta; their gradients are float32.
   float alpha;           // Unless the block has alphas.
-  Block block{};         // Only for a backend that has the block's targets.
+  // These, h and dh are only for a backend that has the block's targets.
+  Block block{};
+  bool rms = false;  // The norm subtracts no mean, and `mean` is null.
 };
 
 struct Forward : Call {
@@ -38,15 +40,17 @@ struct Forward : Call {
   const void *x, *gx, *gamma, *beta;
   void* y;
   float *mean, *rstd;
+  void* h = nullptr;  // If it is wanted, y is the norm of h as that is stored.
 };
 
-// The normalised row n comes from x, gx and mean or, where y is not null, from y and beta.
+// The normalised row n comes from y and beta, or else from h and mean, or else from x, gx and mean.
 // With the block's targets, each sum over rows may be null. dalphas needs x, and dscale gx.
 struct Backward : Call {
   const void *dy, *x, *gx, *y, *gamma, *beta;
   const float *mean, *rstd;
   void *dx, *dgx;
   float *dbeta, *dgamma, *dalphas, *dbias, *dscale;
+  const void *h = nullptr, *dh = nullptr;  // With an h, there may be a dh, and dx may be null.
 };
 
 // Whether a call has none of the block's options. Static, because the CPU's kernels are compiled

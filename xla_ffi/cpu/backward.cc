@@ -14,7 +14,9 @@ struct Scratch {
         totals(reinterpret_cast<double*>(t + LineFloats(call.width))) {}
   float *masks, *inverse_gamma, *n, *t;
   double* totals;
-  RowMeans means[kMaxTileRows];
+  struct {
+    float offset, slope, factor;
+  } rows[kMaxTileRows];  // h's gradient is (t - offset + n*slope)*factor.
 };
 
 // Leaves n, t and their means in scratch, and adds to dbeta and dgamma. source(r) gives a row's n.
@@ -43,8 +45,8 @@ DEEPNORM_PASS void SumRows(const Backward& call, Tile tile, Source source, Scrat
           sum_t += t;
           sum_tn = MulAdd(t, n, sum_tn);
         });
-    scratch.means[r] = {static_cast<float>(along.first * per_element),
-                        static_cast<float>(along.second * per_element)};
+    scratch.rows[r] = {call.rms ? 0 : static_cast<float>(along.first * per_element),
+                       -static_cast<float>(along.second * per_element), call.rstd[tile.first + r]};
   }
 }
 
@@ -58,12 +60,33 @@ auto FromOutput(const Backward& call, Tile tile, const Scratch& scratch) {
   };
 }
 
-// Returns a function from a column to dh, for the tile's row r.
-inline auto SumGradient(const Backward& call, Tile tile, int64_t r, const Scratch& scratch) {
+template <class X>
+auto FromSum(const Backward& call, Tile tile) {
+  return [=, &call](int64_t r) { return NormalisedFromSum<X>(call, tile.first + r); };
+}
+
+// Returns a function from a column to h's gradient, for the tile's row r.
+inline auto SumGradient(Tile tile, int64_t r, const Scratch& scratch) {
   const float *n = scratch.n + r * tile.stride, *t = scratch.t + r * tile.stride;
-  const float rstd = call.rstd[tile.first + r], offset = scratch.means[r].t;
-  const Floats slope = Splat(-scratch.means[r].tn);
-  return [=](int64_t i) { return MulAdd(Load(n + i), slope, Load(t + i) - offset) * rstd; };
+  const float offset = scratch.rows[r].offset, factor = scratch.rows[r].factor;
+  const Floats slope = Splat(scratch.rows[r].slope);
+  return [=](int64_t i) { return MulAdd(Load(n + i), slope, Load(t + i) - offset) * factor; };
+}
+
+// Puts the whole of h's gradient in t's place, so that the later passes need not know of dh.
+template <class X>
+DEEPNORM_PASS void AddCotangentOfSum(const Backward& call, Tile tile, Scratch& scratch) {
+  for (int64_t r = 0; r < tile.count; ++r) {
+    const auto through_the_norm = SumGradient(tile, r, scratch);
+    const auto prefetch = Prefetcher<X>(call, call.dh, tile, r);
+    const X* dh = Row<X>(call.dh, tile.first + r, call.width);
+    float* t = scratch.t + r * tile.stride;
+    ForEachVector(call.width, false, [=](int64_t i, auto lanes) {
+      prefetch(i);
+      Store(t + i, through_the_norm(i) + Load(dh + i, lanes));
+    });
+    scratch.rows[r] = {0, 0, 1};
+  }
 }
 
 template <class X, class Gx, Kind kKind>
@@ -79,7 +102,7 @@ DEEPNORM_PASS void AddToDbias(const Backward& call, Tile tile, const Scratch& sc
                               float* dbias) {
   for (int64_t r = 0; r < tile.count; ++r) {
     const auto residual = ResidualOf<X, Gx, kKind>(call, tile, r, scratch);
-    const auto dh = SumGradient(call, tile, r, scratch);
+    const auto dh = SumGradient(tile, r, scratch);
     const auto prefetch = Prefetcher<Gx>(call, call.gx, tile, r);
     ForEachValue(
         call.width, false, [=](int64_t i) { return prefetch(i), dh(i); },
@@ -94,7 +117,7 @@ DEEPNORM_PASS void AddToFactors(const Backward& call, Tile tile, const Scratch& 
                                 float* dalphas, float* dscale) {
   for (int64_t r = 0; r < tile.count; ++r) {
     const auto residual = ResidualOf<X, Gx, Kind::kAny>(call, tile, r, scratch);
-    const auto dh = SumGradient(call, tile, r, scratch);
+    const auto dh = SumGradient(tile, r, scratch);
     ForEachVector(call.width, false, [=](int64_t i, auto lanes) {
       if (dalphas) AddProduct(dalphas, i, lanes, dh(i), Load(residual.x + i, lanes));
       if (dscale) AddProduct(dscale, i, lanes, dh(i), residual.Unscaled(i, lanes));
@@ -110,15 +133,15 @@ DEEPNORM_PASS void StoreGradients(const Backward& call, Tile tile, const void* s
   const bool streamed = ShouldStream<X>(call, 5, call.dx) && ShouldStream<Gx>(call, 5, call.dgx);
   for (int64_t r = 0; r < tile.count; ++r) {
     const auto residual = ResidualOf<X, Gx, kKind>(call, tile, r, scratch);
-    const auto dh = SumGradient(call, tile, r, scratch);
-    X* dx = Row<X>(call.dx, tile.first + r, width);
+    const auto dh = SumGradient(tile, r, scratch);
+    X* dx = call.dx ? Row<X>(call.dx, tile.first + r, width) : nullptr;
     Gx* dgx = Row<Gx>(call.dgx, tile.first + r, width);
     const auto prefetch_x = Prefetcher<X>(call, stream_to_prefetch, tile, r);
     const auto prefetch_gx = Prefetcher<Gx>(call, call.dbias ? nullptr : call.gx, tile, r);
     ForEachValue(
         width, streamed, [=](int64_t i) { return prefetch_x(i), prefetch_gx(i), dh(i); },
         [=](int64_t i, auto lanes, Floats value) {
-          Store(dx + i, value * residual.Alpha(i, lanes), lanes);
+          if (dx) Store(dx + i, value * residual.Alpha(i, lanes), lanes);
         },
         [=](int64_t i, auto lanes, Floats value) {
           Store(dgx + i, residual.BranchGradient(value, i, lanes), lanes);
@@ -129,7 +152,7 @@ DEEPNORM_PASS void StoreGradients(const Backward& call, Tile tile, const void* s
 template <class X, class Gx, Kind kKind>
 void BackwardTile(const Backward& call, Tile tile, Scratch& scratch, const ColumnSums& sums) {
   const bool dropout = call.block.row_keys;
-  const void* stream = call.y ? call.y : call.x;
+  const void* stream = call.y ? call.y : call.h ? call.h : call.x;
   const auto from_inputs = [&call, &scratch, tile](int64_t r) {
     return NormalisedFromInputs(call, tile.first + r,
                                 ResidualOf<X, Gx, kKind>(call, tile, r, scratch));
@@ -137,6 +160,9 @@ void BackwardTile(const Backward& call, Tile tile, Scratch& scratch, const Colum
   if (dropout) FillMasks<X>(call, tile, stream, scratch.masks);
   if (call.y) {
     SumRows<X>(call, tile, FromOutput<X>(call, tile, scratch), scratch, sums);
+  } else if (call.h) {
+    SumRows<X>(call, tile, FromSum<X>(call, tile), scratch, sums);
+    if (call.dh) AddCotangentOfSum<X>(call, tile, scratch);
   } else if (call.dbeta && call.dgamma) {
     SumRows<X, kKind != Kind::kAny>(call, tile, from_inputs, scratch, sums);
   } else {

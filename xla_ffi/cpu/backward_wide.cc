@@ -33,7 +33,7 @@ DEEPNORM_PASS RowMeans MeansOfRow(const Backward& call, int64_t row, Source sour
         sum_t += t;
         sum_tn = MulAdd(t, ZeroPastEnd(normalised(i, lanes), lanes), sum_tn);
       });
-  return {static_cast<float>(sums.first / call.width),
+  return {call.rms ? 0 : static_cast<float>(sums.first / call.width),
           static_cast<float>(sums.second / call.width)};
 }
 

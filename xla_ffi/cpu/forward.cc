@@ -7,32 +7,39 @@
 namespace deepnorm::cpu::DEEPNORM_ISA {
 namespace {
 
-// Leaves h in scratch, and a first mean in call.mean.
-template <class X, class Gx, Kind kKind>
-DEEPNORM_PASS void FormSums(const Forward& call, Tile tile, const float* masks, float* scratch) {
+// Leaves h in scratch, and a first mean in `means`. kRounds rounds h to X.
+template <class X, class Gx, Kind kKind, bool kRounds>
+DEEPNORM_PASS void FormSums(const Forward& call, Tile tile, const float* masks, float* scratch,
+                            float* means) {
   const double per_element = 1.0 / call.width;
   for (int64_t r = 0; r < tile.count; ++r) {
     const Residual<X, Gx, kKind> residual(call, tile.group, tile.first + r,
                                           masks + r * tile.stride);
     float* h = scratch + r * tile.stride;
     const Sums sums = SumAlongRow(call.width, [=](int64_t i, auto lanes, Floats& sum, Floats&) {
-      const Floats value = residual(i, lanes);
+      const Floats exact = residual(i, lanes);
+      const Floats value = kRounds ? Widen(Narrow(exact, X{}), X{}) : exact;
       Store(h + i, value);
       sum += value;
     });
-    call.mean[tile.first + r] = static_cast<float>(sums.first * per_element);
+    means[r] = static_cast<float>(sums.first * per_element);
   }
+}
+
+// An overflowed variance would give rstd = 0 and a finite, wrong y.
+float ReciprocalRoot(float spread) {
+  return spread <= FLT_MAX ? 1 / __builtin_sqrtf(spread) : __builtin_nanf("");
 }
 
 // Centring on the first mean avoids cancellation; mean(c) then corrects that mean's rounding.
 template <class X>
 DEEPNORM_PASS void FindStatistics(const Forward& call, Tile tile, const void* to_prefetch,
-                                  const float* scratch) {
+                                  const float* scratch, const float* centres) {
   const double per_element = 1.0 / call.width;
   float *mean = call.mean + tile.first, *rstd = call.rstd + tile.first;
   for (int64_t r = 0; r < tile.count; ++r) {
     const float* h = scratch + r * tile.stride;
-    const float centre = mean[r];
+    const float centre = centres[r];
     const auto prefetch = Prefetcher<X>(call, to_prefetch, tile, r);
     const Sums sums =
         SumAlongRow(call.width, [=](int64_t i, auto lanes, Floats& sum, Floats& square) {
@@ -43,10 +50,36 @@ DEEPNORM_PASS void FindStatistics(const Forward& call, Tile tile, const void* to
         });
     const double shift = sums.first * per_element;
     const double variance = sums.second * per_element - shift * shift;
-    const float spread = static_cast<float>(variance < 0 ? 0 : variance) + call.epsilon;
     mean[r] = static_cast<float>(centre + shift);
-    // An overflowed variance would give rstd = 0 and a finite, wrong y.
-    rstd[r] = spread <= FLT_MAX ? 1 / __builtin_sqrtf(spread) : __builtin_nanf("");
+    rstd[r] = ReciprocalRoot(static_cast<float>(variance < 0 ? 0 : variance) + call.epsilon);
+  }
+}
+
+template <class X>
+DEEPNORM_PASS void FindRootMeanSquares(const Forward& call, Tile tile, const void* to_prefetch,
+                                       const float* scratch) {
+  const double per_element = 1.0 / call.width;
+  for (int64_t r = 0; r < tile.count; ++r) {
+    const float* h = scratch + r * tile.stride;
+    const auto prefetch = Prefetcher<X>(call, to_prefetch, tile, r);
+    const Sums sums = SumAlongRow(call.width, [=](int64_t i, auto lanes, Floats& square, Floats&) {
+      const Floats value = ZeroPastEnd(Load(h + i), lanes);
+      prefetch(i);
+      square = MulAdd(value, value, square);
+    });
+    call.rstd[tile.first + r] =
+        ReciprocalRoot(static_cast<float>(sums.first * per_element) + call.epsilon);
+  }
+}
+
+template <class X>
+DEEPNORM_PASS void StoreSums(const Forward& call, Tile tile, const float* scratch) {
+  const bool streamed = ShouldStream<X>(call, 4, call.h);
+  for (int64_t r = 0; r < tile.count; ++r) {
+    const float* from = scratch + r * tile.stride;
+    X* h = Row<X>(call.h, tile.first + r, call.width);
+    ForEachVector(call.width, streamed,
+                  [=](int64_t i, auto lanes) { Store(h + i, Load(from + i), lanes); });
   }
 }
 
@@ -59,7 +92,7 @@ DEEPNORM_PASS void StoreOutput(const Forward& call, Tile tile, const float* scra
   for (int64_t r = 0; r < tile.count; ++r) {
     const float* h = scratch + r * tile.stride;
     X* y = Row<X>(call.y, tile.first + r, width);
-    const float mean = call.mean[tile.first + r], rstd = call.rstd[tile.first + r];
+    const float mean = call.rms ? 0 : call.mean[tile.first + r], rstd = call.rstd[tile.first + r];
     const auto prefetch = Prefetcher<Gx>(call, call.gx, tile, r);
     ForEachVector(width, streamed, [=](int64_t i, auto lanes) {
       prefetch(i);
@@ -74,8 +107,19 @@ void ForwardRows(const Forward& call, RowRange rows, float* masks, float* scratc
   const bool dropout = call.block.row_keys;
   ForEachTile(rows, call.width, [&](Tile tile) {
     if (dropout) FillMasks<X>(call, tile, call.x, masks);
-    WithKind(call, [&](auto kind) { FormSums<X, Gx, kind>(call, tile, masks, scratch); });
-    FindStatistics<X>(call, tile, dropout ? nullptr : call.x, scratch);
+    float centres[kMaxTileRows];
+    WithKind(call, [&](auto kind) {
+      const auto form =
+          call.h ? FormSums<X, Gx, kind, sizeof(X) == 2> : FormSums<X, Gx, kind, false>;
+      form(call, tile, masks, scratch, centres);
+    });
+    const void* to_prefetch = dropout ? nullptr : call.x;
+    if (call.rms) {
+      FindRootMeanSquares<X>(call, tile, to_prefetch, scratch);
+    } else {
+      FindStatistics<X>(call, tile, to_prefetch, scratch, centres);
+    }
+    if (call.h) StoreSums<X>(call, tile, scratch);
     StoreOutput<X, Gx>(call, tile, scratch);
   });
 }

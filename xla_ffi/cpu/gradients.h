@@ -6,11 +6,17 @@
 namespace deepnorm::cpu {
 namespace {
 
-// The two sources of n, each a function from (column, lanes).
+// The sources of n, each a function from (column, lanes).
 template <class Residual>
 auto NormalisedFromInputs(const Backward& call, int64_t row, Residual residual) {
-  const float mean = call.mean[row], rstd = call.rstd[row];
+  const float mean = call.rms ? 0 : call.mean[row], rstd = call.rstd[row];
   return [=](int64_t i, auto lanes) { return (residual(i, lanes) - mean) * rstd; };
+}
+
+template <class X>
+auto NormalisedFromSum(const Backward& call, int64_t row) {
+  const X* h = Row<X>(call.h, row, call.width);
+  return NormalisedFromInputs(call, row, [h](int64_t i, auto lanes) { return Load(h + i, lanes); });
 }
 
 template <class X, class Inverse>

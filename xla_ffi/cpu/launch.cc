@@ -61,6 +61,7 @@ Job::Job(const Forward& call, int64_t threads) : call_(call) {
   Plan(call, threads, RowSlicesPerGroup(call, 1));
   Allocate(call, kForwardScratchLines, 0);
   AdviseHugePages(call.y, Elements(call) * SizeOf(call.x_type));
+  if (call.h) AdviseHugePages(call.h, Elements(call) * SizeOf(call.x_type));
 }
 
 Job::Job(const Backward& call, int64_t threads)
@@ -69,7 +70,7 @@ Job::Job(const Backward& call, int64_t threads)
     if (sum) ++sum_count_, AdviseHugePages(sum, call.groups * call.width * sizeof(float));
   }
   if (call.width >= kMinWidthByColumns && call.groups * call.rows <= kRowsPerBlock &&
-      IsBare(call)) {
+      IsBare(call) && !call.h) {
     row_tasks_ = call.groups * call.rows;
     Plan(call, threads, (call.width + kSliceColumns - 1) / kSliceColumns);
   } else {
@@ -77,7 +78,7 @@ Job::Job(const Backward& call, int64_t threads)
     Allocate(call, kBackwardScratchLines + kScratchLinesPerSum * sum_count_,
              slices_per_group_ > 1 ? slices_ * sum_count_ : 0);
   }
-  AdviseHugePages(call.dx, Elements(call) * SizeOf(call.x_type));
+  if (call.dx) AdviseHugePages(call.dx, Elements(call) * SizeOf(call.x_type));
   AdviseHugePages(call.dgx, Elements(call) * SizeOf(call.gx_type));
 }
 
