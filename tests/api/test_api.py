@@ -54,6 +54,8 @@ BAD_FOR_FORWARD = [
 BAD_FOR_DEEP_NORM = [
     ({"save": "outputs"}, ValueError, "save must be 'inputs' or 'output'"),
     ({"save": "output", "forward_mode": True}, ValueError, "Drop one"),
+    ({"save": "output", "return_sum": True}, ValueError, "already keeps one array"),
+    ({"norm": "RMS"}, ValueError, "norm must be 'layer' or 'rms', got 'RMS'"),
     ({"alpha": X}, ValueError, r"alpha must have the shape \(8,\) .* got \(3, 8\)"),
     ({"branch_bias": X}, ValueError, r"branch_bias must have the shape \(8,\) .* got \(3, 8\)"),
     ({"branch_bias": 1.0}, TypeError, "branch_bias must be a JAX or NumPy array, got float"),

@@ -1,4 +1,4 @@
-"""The linen and nnx layers, beside Flax's own LayerNorm."""
+"""The linen and nnx layers, beside Flax's own LayerNorm and RMSNorm."""
 
 import functools
 
@@ -21,6 +21,7 @@ KEY = jax.random.key(0)
 CASE = oracle.inputs((4, 8, 64))
 X, GX = CASE[:2]
 RANDOM = {"scale_init": nn.initializers.uniform(2), "bias_init": nn.initializers.normal(0.01)}
+RMS = {"norm": "rms", "use_bias": False}
 
 
 def linen(**fields):
@@ -53,6 +54,12 @@ def make(request):
     return functools.partial(from_nnx, request.getfixturevalue("nnx"))
 
 
+def flax_layer(norm="layer", **fields):
+    if norm == "layer":
+        return nn.LayerNorm(**fields)
+    return nn.RMSNorm(**{name: fields[name] for name in fields.keys() - {"use_bias", "bias_init"}})
+
+
 @pytest.mark.parametrize(
     "fields",
     [
@@ -62,12 +69,13 @@ def make(request):
         {"use_bias": False},
         {"use_scale": False},
         {"param_dtype": BF16},
+        RMS | RANDOM,
     ],
     ids=lambda fields: " ".join(fields),
 )
-def test_matches_layer_norm(make, fields):
+def test_matches_flax(make, fields):
     params, apply = make(**fields)
-    reference = nn.LayerNorm(**fields)
+    reference = flax_layer(**fields)
     assert jax.tree.map(jax.typeof, params) == jax.tree.map(
         jax.typeof, reference.init(KEY, X)["params"]
     )
@@ -98,6 +106,27 @@ def test_only_the_output_is_narrowed(make, given, dtype, expected):
     oracle.assert_within({"y": y}, references, names=["y"])
 
 
+@pytest.mark.parametrize(
+    ("given", "dtype"), [(BF16, None), (BF16, F32), (F32, BF16), (BF16, F16)], ids=str
+)
+def test_the_sum_keeps_the_streams_dtype_and_y_is_its_norm(make, given, dtype):
+    params, apply = make(dtype=dtype, return_sum=True, **RMS)
+    x = X.astype(given)
+    y, h = apply(params, x, GX)
+    assert (y.dtype, h.dtype) == (dtype or given, given)
+    oracle.assert_within({"h": h}, {"h": ALPHA * x.astype(float) + GX}, names=["h"])
+    references = oracle.solve((h, 0, params["scale"], 0, x), 1, norm="rms")
+    oracle.assert_within({"y": y}, references, names=["y"])
+
+
+def test_a_zero_centred_scale_starts_at_0_unless_it_is_given(make):
+    params, apply = make(zero_centered_gamma=True, save="output")
+    assert not params["scale"].any()
+    harness.assert_close(apply(params, X, GX), harness.plain(X, GX, np.ones(64, F32), 0))
+    params, apply = make(zero_centered_gamma=True, scale_init=nn.initializers.ones)
+    harness.assert_close(apply(params, X, GX), harness.plain(X, GX, np.full(64, 2, F32), 0))
+
+
 def test_our_own_fields_reach_the_operation(make):
     for fields, name, kernels in [
         ({"implementation": "xla"}, "xla", ()),
@@ -114,6 +143,10 @@ def test_bad_fields(make):
         make(save="output", scale_init=nn.initializers.zeros)
     with pytest.raises(ValueError, match="scale_init returns zeros"):
         make(save="output", scale_init=lambda key, shape, dtype: jnp.arange(*shape, dtype=dtype))
+    with pytest.raises(ValueError, match="scale_init returns -1"):
+        make(save="output", zero_centered_gamma=True, scale_init=nn.initializers.constant(-1))
+    with pytest.raises(ValueError, match="norm must be 'layer' or 'rms'"):
+        make(norm="batch")
     with pytest.raises(TypeError, match="dtype must be a floating-point type"):
         params, apply = make(dtype=jnp.int32)
         apply(params, X, GX)
@@ -126,8 +159,9 @@ def test_nnx_checks_the_width_even_without_parameters(nnx):
         layer(X, GX)
 
 
-def test_a_layer_norm_checkpoint_loads_and_ours_round_trips(make, tmp_path):
-    reference = nn.LayerNorm(**RANDOM)
+@pytest.mark.parametrize("fields", [{}, RMS], ids=["LayerNorm", "RMSNorm"])
+def test_flaxs_checkpoint_loads_and_ours_round_trips(make, fields, tmp_path):
+    reference, make = flax_layer(**fields, **RANDOM), functools.partial(make, **fields)
     saved, (template, apply) = reference.init(KEY, X)["params"], make()
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "theirs", saved)

@@ -43,6 +43,16 @@ def test_an_export_of_the_block(stored):
         block.assert_within(results, case, dy)
 
 
+def test_an_export_of_rms_and_the_returned_sum(stored):
+    """It holds the gradient of a pre-norm step, and of the whole block, for a symbolic batch."""
+    case, dy = block.inputs((3, 5, 24))
+    dy, bare = block.cotangents(dy, **block.SUM), {n: case[n] for n in ("x", "gx", "gamma", "beta")}
+    step, whole = harness.run("cpu", stored("cpu_pre_norm").call, case, dy)
+    assert (len(step), len(whole)) == (len(bare) + 2, len(case) + 1)
+    block.assert_within(step, bare, dy, **block.PRE_NORM)
+    block.assert_within(whole, case, dy)
+
+
 @pytest.mark.parametrize("name", ["ascend", "cuda"])
 def test_exports_for_other_platforms_run_on_their_stand_ins(stored, name, cann, monkeypatch):
     """Each holds the gradient with both kinds of `save`, and CUDA's a workspace of its own size."""
@@ -85,6 +95,7 @@ def test_the_paths_by_which_pickles_name_our_functions_and_results():
         "_backends backends",
     ):
         assert load(path) is getattr(jax_deepnorm, path.split()[1])
+    assert load("_layers unit_scale")(jax.random.key(0), (2,)).tolist() == [1, 1]
     assert load("_api Forward")._fields == ("y", "mean", "rstd")
     assert load("_api Gradients")._fields == ("dx", "dgx", "dbeta", "dgamma")
     assert load("_backends BackendStatus") is type(jax_deepnorm.backends()[0])

@@ -7,7 +7,7 @@ import platform
 import pytest
 
 from tests.support import driver, harness, oracle, stand_ins
-from tests.support.block import FUSED, USUAL
+from tests.support.block import FUSED, RMS, SUM, USUAL
 from tests.support.builds import build, require
 from tests.support.oracle import BF16, F16, F32, KERNEL_DTYPES
 
@@ -22,12 +22,22 @@ CPU_PROBLEMS = [
     ((1, 1301, 1024), (F32, BF16)),  # Streamed, unless misaligned.
     ((2, 5, 70001), (BF16, BF16)),  # Shared by columns.
 ]
+
+
+def _in_turn(shapes, *options):
+    return [(*pair, *options) for pair in zip(shapes, itertools.cycle(KERNEL_DTYPES))]
+
+
 CPU_BLOCK_PROBLEMS = [
-    *zip(CPU_SHAPES, itertools.cycle(KERNEL_DTYPES), itertools.repeat(USUAL)),
-    *zip(CPU_SHAPES[::-1], itertools.cycle(KERNEL_DTYPES), itertools.repeat(FUSED)),
-    ((1, 40, 64), (BF16, BF16), {"dropout_key": ()}),  # The mask runs past a full tile.
-    ((2, 601, 515), (F32, F16), FUSED),
-    ((1, 1301, 1024), (F32, BF16), USUAL),
+    *_in_turn(CPU_SHAPES, USUAL, {}),
+    *_in_turn(CPU_SHAPES[::-1], FUSED, {}),
+    *_in_turn(CPU_SHAPES[1:], {}, RMS | SUM),
+    *_in_turn(CPU_SHAPES[2::-1], FUSED, SUM),
+    *_in_turn(CPU_SHAPES[3::-1], {}, RMS),
+    ((1, 40, 64), (BF16, BF16), {"dropout_key": ()}, {}),  # The mask runs past a full tile.
+    ((2, 601, 515), (F32, F16), FUSED, {}),
+    ((1, 1301, 1024), (F32, BF16), USUAL, SUM),
+    ((1, 2, 17001), (F32, F32), {}, RMS),  # Shared by columns.
 ]
 
 
@@ -36,8 +46,8 @@ def check_cpu(*command, isa, **environment):
         assert cpu.name == isa
         for shape, dtypes in CPU_PROBLEMS:
             assert cpu.check(shape, dtypes) == cpu.check(shape, dtypes, 7, misaligned=True)
-        for shape, dtypes, options in CPU_BLOCK_PROBLEMS:
-            check = functools.partial(cpu.check, shape, dtypes, options=options)
+        for shape, dtypes, options, formula in CPU_BLOCK_PROBLEMS:
+            check = functools.partial(cpu.check, shape, dtypes, options=options, **formula)
             assert check() == check(7, misaligned=True)
 
 

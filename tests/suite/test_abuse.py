@@ -107,6 +107,12 @@ def test_malformed_calls(implementation):
         ("bwd_block", ("row_key", "other"), "0 without; got 1"),
         ("bwd_block", ("dalpha", "dnewer"), "dnewer must not be among"),
         ("bwd_block", (" x ", " y "), "beta must be among the buffers"),
+        ("fwd_block", ("rstd", "rrms"), "mean must not be among"),
+        ("bwd_block", ("rstd", "rrms"), "mean must not be among"),
+        ("fwd_block", ("mean", "h"), r"h must have shape \[2, 3, 16\]"),
+        ("bwd_block", (" x ", " dh "), "x must be among the buffers"),
+        ("bwd_block", (" x ", " h "), "x must be among the buffers"),  # For dalpha.
+        ("bwd_block", ("dx ", "dh "), "dx must be among the buffers"),
     ],
 )
 def test_malformed_calls_of_the_block(operation, change, message):

@@ -6,7 +6,7 @@ import pytest
 
 from jax_deepnorm import dropout_mask
 from tests.support import block, harness
-from tests.support.block import FUSED, GATED, RATE, USUAL
+from tests.support.block import FUSED, GATED, RATE, USUAL, check
 from tests.support.harness import MODES, SAVES
 from tests.support.oracle import BF16, BOUNDS, F16, KERNEL_DTYPES
 
@@ -20,17 +20,6 @@ RAMP_DGX = np.array([0.134164, -0.178885, -0.044721, 0.089443])
 
 def describe(options):
     return " ".join(f"{name}={shape}" for name, shape in options.items())
-
-
-def check(implementation, case, dy, **options):
-    results = block.run(implementation, case, dy, **options)
-    for name in results.keys() - {"y"}:
-        assert (results[name].dtype, results[name].shape) == (
-            case[name[1:]].dtype,
-            case[name[1:]].shape,
-        )
-    block.assert_within(results, case, dy, harness.bounds(implementation, by_grad=True))
-    return results
 
 
 def assert_close(result, expected):
@@ -184,13 +173,7 @@ def test_the_cpu_makes_no_pass_outside_its_two_calls(options, save):
     ],
 )
 def test_what_the_backward_keeps(save, moving, kept):
-    case, dy = block.inputs((8, 64))
-    norm = block.ours(None, save=save)
-    y, vjp = jax.vjp(lambda moved: norm(case | moved), {name: case[name] for name in moving})
-    large = [leaf for leaf in jax.tree.leaves(vjp) if np.size(leaf) >= dy.size]
-    known = case | {"y": y}
-    assert len(large) == len(kept)
-    assert {name for name in known for leaf in large if np.array_equal(leaf, known[name])} == kept
+    assert block.kept(moving, save=save) == kept
 
 
 def test_an_operand_that_is_not_differentiated_costs_no_sums():

@@ -10,28 +10,43 @@ from jax.sharding import PartitionSpec as P
 
 from jax_deepnorm import export_checks
 from tests.support import block, harness
-from tests.support.block import FUSED, GATED, matches_plain, with_gradients
-from tests.support.harness import MODES, SAVES
+from tests.support.block import FUSED, GATED, PRE_NORM, RMS, SUM, matches_plain, with_gradients
+from tests.support.harness import SAVES
 from tests.support.meshes import BOTH_AXES, collectives, make_mesh
 from tests.support.oracle import BF16, F32
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
 CASE, DY = block.inputs((4, 6, 24))
-FUSED_AND_GATED = pytest.mark.parametrize("kind", [FUSED, GATED], ids=["fused", "gated"])
+
+
+def variant(name, *values, **options):
+    """A case whose last parameter is these static options."""
+    return pytest.param(*values, options, id=name, marks=[pytest.mark.rms] * ("norm" in options))
+
+
+GEMMA = PRE_NORM | {"zero_centered_gamma": True}
+DEFAULT, OUTPUT = variant("default"), variant("output", save="output")
 
 
 @pytest.mark.parametrize(
-    "names", [["x"], ["gx"], ["gamma"], *([n] for n in FUSED), [*CASE]], ids=str
+    ("names", "options"),
+    [
+        *(variant(name, [name]) for name in FUSED),
+        variant("x, pre-norm", ["x"], **PRE_NORM),
+        variant("gx", ["gx"]),
+        variant("gamma, 1 + gamma", ["gamma"], **GEMMA),
+        variant("all, sum", [*CASE], **SUM),
+    ],
 )
-def test_vmap_over_any_operand(implementation, names):
+def test_vmap_over_any_operand(implementation, names, options):
     case, axes, dy = block.stacked(names)
 
     def transform(norm):
         inside, outside = jax.vmap(with_gradients(norm), (axes, 0)), jax.vmap(norm, (axes,))
         return lambda *args: (inside(*args), with_gradients(outside)(*args))
 
-    compiled = matches_plain(implementation, transform, case, dy)
+    compiled = matches_plain(implementation, transform, case, dy, **options)
     assert harness.is_jnp(implementation) or " while(" not in compiled.as_text()
 
 
@@ -49,7 +64,10 @@ def test_nested_vmap_of_typed_keys_and_scalars(implementation, save):
     matches_plain(implementation, transform, case, dy, save=save)
 
 
-@MODES
+@pytest.mark.parametrize(
+    "options",
+    [DEFAULT, OUTPUT, variant("forward_mode", forward_mode=True), variant("pre-norm", **GEMMA)],
+)
 def test_scan_of_remat_with_a_key_for_each_layer(implementation, options):
     case, _, _ = block.stacked(["gamma", "beta", *FUSED], shape=DY.shape)
 
@@ -67,13 +85,13 @@ def test_scan_of_remat_with_a_key_for_each_layer(implementation, options):
     matches_plain(implementation, transform, case, DY, **options)
 
 
-@SAVES
-def test_one_cached_function_differentiated_in_several_ways(implementation, save):
+@pytest.mark.parametrize("options", [DEFAULT, OUTPUT, variant("sum", **SUM)])
+def test_one_cached_function_differentiated_in_several_ways(implementation, options):
     def transform(norm):
         cached, choices = jax.jit(norm), (["x"], ["alpha", "branch_scale"], ["x"], ["gamma"])
         return lambda *args: [with_gradients(cached, only)(*args) for only in choices]
 
-    matches_plain(implementation, transform, CASE, DY, save=save)
+    matches_plain(implementation, transform, CASE, DY, **options)
 
 
 def floats(case):
@@ -82,8 +100,13 @@ def floats(case):
 
 @pytest.mark.parametrize(
     ("kind", "options"),
-    [(FUSED, {}), (FUSED, {"save": "output"}), (GATED, {"forward_mode": True})],
-    ids=["default", "output", "gated forward_mode"],
+    [
+        variant("sum", FUSED, **SUM),
+        variant("output", FUSED, save="output"),
+        variant("gated forward_mode", GATED, forward_mode=True),
+        variant("rms", FUSED, **RMS),
+        variant("pre-norm", {}, **GEMMA),
+    ],
 )
 def test_second_order(implementation, kind, options):
     (case, dy), (tangents, _) = (block.inputs((3, 12), kind, seed=seed) for seed in (0, 1))
@@ -99,32 +122,37 @@ def test_second_order(implementation, kind, options):
     matches_plain(implementation, transform, case, **options)
 
 
-@FUSED_AND_GATED
-def test_jvp(implementation, kind):
+@pytest.mark.parametrize(
+    ("kind", "options"), [variant("fused", FUSED), variant("gated pre-norm", GATED, **GEMMA)]
+)
+def test_jvp(implementation, kind, options):
     (case, _), (tangents, _) = (block.inputs((3, 12), kind, seed=seed) for seed in (0, 1))
 
     def transform(norm):
         return lambda case: jax.jvp(lambda a: norm(case | a), [floats(case)], [floats(tangents)])
 
-    matches_plain(implementation, transform, case, forward_mode=True)
+    matches_plain(implementation, transform, case, forward_mode=True, **options)
 
 
-@FUSED_AND_GATED
-def test_eager_calls_and_strict_promotion(kind):
+@pytest.mark.parametrize(("kind", "options"), [(FUSED, {}), (GATED, GEMMA)], ids=["fused", "gated"])
+def test_eager_calls_and_strict_promotion(kind, options):
     case, dy = block.inputs((3, 5, 72), kind, BF16)
+    dy = block.cotangents(dy, **options)
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
-        results = with_gradients(block.ours(None))(case, dy)
-    block.assert_within(results, case, dy)
+        results = with_gradients(block.ours(None, **options))(case, dy)
+    block.assert_within(results, case, dy, **options)
 
 
-def test_export_with_symbolic_shapes(implementation):
+@pytest.mark.parametrize("options", [DEFAULT, variant("pre-norm", **GEMMA)])
+def test_export_with_symbolic_shapes(implementation, options):
     shapes = dict.fromkeys(CASE, "d") | {"x": "b, t, d", "gx": "b, t, d", "dropout_key": "2"}
     specs = export.symbolic_args_specs([CASE], [shapes])
-    function = jax.jit(block.ours(implementation))
+    function = jax.jit(block.ours(implementation, **options))
     blob = export.export(function, disabled_checks=export_checks())(*specs).serialize(1)
     case, dy = block.inputs((7, 3, 33))
+    dy = block.cotangents(dy, **options)
     results = harness.run(implementation, with_gradients(export.deserialize(blob).call), case, dy)
-    block.assert_within(results, case, dy, harness.bounds(implementation))
+    block.assert_within(results, case, dy, harness.bounds(implementation), **options)
 
 
 def by_rows(case, spec):
@@ -138,37 +166,39 @@ def by_rows(case, spec):
 @pytest.mark.usefixtures("four_devices")
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
 @pytest.mark.parametrize(
-    ("kind", "spec", "save"),
+    ("kind", "spec", "options"),
     [
-        (FUSED, P("a", "b"), "inputs"),
-        (FUSED, P(None, BOTH_AXES), "output"),
-        (GATED, P(BOTH_AXES), "inputs"),
+        variant("both", FUSED, P("a", "b")),
+        variant("sequence", FUSED, P(None, BOTH_AXES), save="output"),
+        variant("gated batch, sum", GATED, P(BOTH_AXES), **SUM),
+        variant("pre-norm", {}, P("a", "b"), **GEMMA),
     ],
-    ids=["both", "sequence", "gated batch"],
 )
-def test_sharded_rows_have_the_same_mask_and_no_gather(implementation, kind, spec, save, axis_type):
+def test_sharded_rows_have_the_same_mask_and_no_gather(
+    implementation, kind, spec, options, axis_type
+):
     mesh, (case, dy) = make_mesh(axis_type, axis_type), block.inputs((8, 12, 24), kind)
     shardings = jax.tree.map(lambda s: NamedSharding(mesh, s), (by_rows(case, spec), spec))
-    function = with_gradients(block.ours(implementation, save=save))
+    function = with_gradients(block.ours(implementation, **options))
+    dy, kernels = block.cotangents(dy, **options), block.kernels(implementation, **options)
     with jax.set_mesh(mesh):
-        args, kernels = jax.device_put((case, dy), shardings), block.kernels(implementation, save)
+        args = jax.device_put((case, dy), shardings)
         compiled = harness.compile_with(implementation, function, *args, kernels=kernels)
         results = jax.device_get(compiled(*args))
     assert {kind for _, kind in collectives(compiled)} == {"all-reduce"}
-    block.assert_within(results, case, dy, harness.bounds(implementation))
+    block.assert_within(results, case, dy, harness.bounds(implementation), **options)
 
 
 @pytest.mark.usefixtures("four_devices")
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
 def test_sharded_features_have_the_same_mask(implementation, axis_type):
-    mesh = make_mesh(axis_type, axis_type)
+    mesh, dy = make_mesh(axis_type, axis_type), block.cotangents(DY, **SUM)
     specs = {name: P("a", None, "b") if a.ndim == 3 else P("b") for name, a in CASE.items()}
     shardings = jax.tree.map(lambda s: NamedSharding(mesh, s), specs | {"dropout_key": P()})
     with jax.set_mesh(mesh):
-        results = block.run(
-            implementation, *jax.device_put((CASE, DY), (shardings, shardings["x"]))
-        )
-    block.assert_within(results, CASE, DY, harness.bounds(implementation))
+        args = jax.device_put((CASE, dy), (shardings, shardings["x"]))
+        results = block.run(implementation, *args, **SUM)
+    block.assert_within(results, CASE, dy, harness.bounds(implementation))
 
 
 @pytest.mark.usefixtures("four_devices")
@@ -193,9 +223,16 @@ def test_a_gate_on_an_explicit_mesh(specs):
 
 
 @pytest.mark.usefixtures("four_devices")
-@pytest.mark.parametrize("own_keys", [False, True])
-@FUSED_AND_GATED
-def test_shard_map(implementation, kind, own_keys):
+@pytest.mark.parametrize(
+    ("kind", "own_keys", "options"),
+    [
+        variant("fused", FUSED, False),
+        variant("gated, own keys", GATED, True),
+        variant("fused, own keys, sum", FUSED, True, **SUM),
+        variant("gated pre-norm", GATED, False, **GEMMA),
+    ],
+)
+def test_shard_map(implementation, kind, own_keys, options):
     mesh, (case, dy) = make_mesh(AxisType.Auto, AxisType.Auto), block.inputs((4, 6, 24), kind)
 
     def transform(norm):
@@ -208,7 +245,7 @@ def test_shard_map(implementation, kind, own_keys):
         specs = {"in_specs": (by_rows(case, spec),), "out_specs": spec}
         return with_gradients(jax.shard_map(local, mesh=mesh, **specs))
 
-    compiled = matches_plain(implementation, transform, case, dy)
+    compiled = matches_plain(implementation, transform, case, dy, **options)
     first, *others = np.asarray(compiled(case, dy)["dgx"] == 0)
     assert [np.array_equal(first, other) for other in others] == [not own_keys] * 3
 

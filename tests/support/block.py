@@ -3,6 +3,7 @@
 A case is a dict of `deep_norm`'s array arguments.
 """
 
+import functools
 import math
 
 import jax
@@ -22,6 +23,15 @@ FUSED = {"alpha": "G", "branch_bias": "G", "branch_scale": "G", "dropout_key": (
 GATED = {"alpha": (), "branch_bias": "G", "branch_scale": "B", "dropout_key": ()}
 USUAL = {"branch_bias": "G", "dropout_key": ()}
 
+RMS, SUM = {"norm": "rms"}, {"return_sum": True}
+PRE_NORM = RMS | SUM | {"alpha": 1}
+FORMULA = {
+    "alpha",
+    "norm",
+    "zero_centered_gamma",
+    "return_sum",
+}  # The static options that change results.
+
 
 def inputs(shape, options=FUSED, dtype=F32, gx_dtype=None, features=None, seed=0):
     """A case, and dy."""
@@ -34,6 +44,11 @@ def inputs(shape, options=FUSED, dtype=F32, gx_dtype=None, features=None, seed=0
         else:
             case[name] = np.asarray(rng.uniform(0.5, 2, shapes.get(kind, kind)), F32)
     return case, dy
+
+
+def cotangents(dy, return_sum=False, **_):
+    """dy, and with `return_sum` a dh that is unlike it."""
+    return (dy, np.roll(dy, 1) - dy.dtype.type(1)) if return_sum else dy
 
 
 def stacked(names, size=3, shape=(4, 5, 24), options=FUSED):
@@ -55,45 +70,85 @@ def ours(implementation, rate=RATE, **options):
     return norm
 
 
-def plain(case, rate=RATE):
+def plain(case, rate=RATE, alpha=ALPHA, norm="layer", zero_centered_gamma=False, return_sum=False):
     x, gamma = case["x"], case["gamma"]
     branch = case["gx"] + case.get("branch_bias", 0)
     if _rate(case, rate):
         keep = dropout_mask(case["dropout_key"], rate, x.shape, feature_ndim=gamma.ndim)
         branch = jnp.where(keep, branch / (1 - rate), 0)
     branch *= case.get("branch_scale", 1)
-    return harness.plain(x, branch, gamma, case["beta"], case.get("alpha", ALPHA))
+    alpha, gamma = case.get("alpha", alpha), gamma + int(zero_centered_gamma)
+    y = harness.plain(x, branch, gamma, case["beta"], alpha, norm=norm)
+    return (y, alpha * x + branch) if return_sum else y
 
 
-def with_gradients(norm, only=None):
-    """(case, dy) -> y, and the gradients of `only` these arrays, or else of all but the key."""
+def merged(norm):
+    """With one result that depends on both y and h, for a transform that is written for one."""
 
-    def function(case, dy):
-        moving = {name: case[name] for name in only or case.keys() - {"dropout_key"}}
-        y, vjp = jax.vjp(lambda moving: norm(case | moving), moving)
-        return {"y": y} | {f"d{name}": gradient for name, gradient in vjp(dy)[0].items()}
+    def function(case):
+        outputs = norm(case)
+        return outputs[0] + jnp.sin(outputs[1]) if isinstance(outputs, tuple) else outputs
 
     return function
 
 
-def kernels(implementation, save="inputs", forward_mode=False):
+def with_gradients(norm, only=None):
+    """(case, dy) -> y, and the gradients of `only` these arrays, or else of all but the key.
+
+    With `return_sum`, dy is the pair (dy, dh), and h is among the results.
+    """
+
+    def function(case, dy):
+        moving = {name: case[name] for name in only or case.keys() - {"dropout_key"}}
+        y, vjp = jax.vjp(lambda moving: norm(case | moving), moving)
+        outputs = dict(zip("yh", jax.tree.leaves(y), strict=False))
+        return outputs | {f"d{name}": gradient for name, gradient in vjp(dy)[0].items()}
+
+    return function
+
+
+def kernels(implementation, save="inputs", forward_mode=False, **_):
     return ["fwd"] if forward_mode else harness.kernels_for(implementation, save)
 
 
 def run(implementation, case, dy, only=None, rate=RATE, **options):
     function = with_gradients(ours(implementation, rate, **options), only)
-    modes = {name: options[name] for name in options.keys() & {"save", "forward_mode"}}
-    expected = kernels(implementation, **modes)
+    expected = kernels(implementation, **options)
     return jax.device_get(harness.run(implementation, function, case, dy, kernels=expected))
 
 
 def matches_plain(implementation, transform, *args, **modes):
     """`transform(norm)` gives the same with ours as with plain jnp, and keeps the custom calls."""
-    function, expected = transform(ours(implementation, **modes)), kernels(implementation, **modes)
+    function = transform(merged(ours(implementation, **modes)))
+    theirs = functools.partial(plain, **{name: modes[name] for name in modes.keys() & FORMULA})
+    expected = kernels(implementation, **modes)
     compiled = harness.compile_with(implementation, function, *args, kernels=expected)
     bound = oracle.VENDOR_BOUNDS[F32] if harness.is_ascend(implementation) else 1e-5
-    harness.assert_close(compiled(*args), jax.jit(transform(plain))(*jax.device_get(args)), bound)
+    references = jax.jit(transform(merged(theirs)))(*jax.device_get(args))
+    harness.assert_close(compiled(*args), references, bound)
     return compiled
+
+
+def check(implementation, case, dy, **options):
+    """Runs the case, holds all results to the oracle, and returns them."""
+    results = run(implementation, case, dy, **options)
+    for name, result in results.items():
+        like = case[name[1:] or "x"]
+        assert (result.dtype, result.shape) == (like.dtype, like.shape)
+    bounds = harness.bounds(implementation, by_grad=True)
+    assert_within(results, case, dy, bounds, **options)
+    return results
+
+
+def kept(moving, **options):
+    """The names of the activations that the backward keeps, if these arrays are differentiated."""
+    (case, dy), norm = inputs((8, 64)), ours(None, **options)
+    outputs, vjp = jax.vjp(lambda moved: norm(case | moved), {name: case[name] for name in moving})
+    known = case | dict(zip("yh", jax.tree.leaves(outputs), strict=False))
+    large = [leaf for leaf in jax.tree.leaves(vjp) if np.size(leaf) >= dy.size]
+    names = {name for name in known for leaf in large if np.array_equal(leaf, known[name])}
+    assert len(names) == len(large)
+    return names
 
 
 def threefry(key, first, second):
@@ -116,18 +171,23 @@ def mask(key, rate, shape, feature_ndim=1):
     return (halves[:, :width] >= rate * 2**16).reshape(shape)
 
 
-def solve(case, dy, rate=RATE):
-    """Each result and, for the options' gradients, the terms that they are sums of."""
+def solve(case, dy, rate=RATE, h=None, alpha=ALPHA, norm="layer", zero_centered_gamma=False):
+    """Each result and, for the options' gradients, the terms that they are sums of.
+
+    Given the h that was returned, the norm is of that, and dy is the pair (dy, dh).
+    """
     rate, key = _rate(case, rate), case.get("dropout_key", (0, 0))
-    defaults = {"alpha": ALPHA, "branch_bias": 0, "branch_scale": 1}
+    defaults = {"alpha": alpha, "branch_bias": 0, "branch_scale": 1}
     wide = {name: np.asarray(a).astype(np.float64) for name, a in (defaults | case).items()}
     x, gx, gamma, beta = (wide[name] for name in ("x", "gx", "gamma", "beta"))
     alpha, bias, scale = (wide[name] for name in VECTORS)
     factor = mask(key, rate, x.shape, gamma.ndim) / (1 - rate or 1)
     branch = np.where(factor, gx + bias, 0) * factor
-    found = oracle.solve((alpha * x, branch * scale, gamma, beta, dy), 1)
-    dh = found["dgx"]
-    found |= {"dx": alpha * dh, "dgx": dh * scale * factor}
+    exact = alpha * x + branch * scale
+    h, dy, dh = (exact, dy, 0) if h is None else (h, *dy)
+    found = oracle.solve((h, 0, gamma + zero_centered_gamma, beta, dy), 1, norm=norm)
+    dh = found["dgx"] + np.asarray(dh).astype(np.float64)
+    found |= {"h": exact, "dx": alpha * dh, "dgx": dh * scale * factor}
     terms = {"dalpha": dh * x, "dbranch_bias": found["dgx"], "dbranch_scale": dh * branch}
     for name, each in terms.items():
         shape = wide[name[1:]].shape
@@ -136,11 +196,12 @@ def solve(case, dy, rate=RATE):
     return found, terms
 
 
-def assert_within(results, case, dy, bounds=oracle.BOUNDS, rate=RATE):
+def assert_within(results, case, dy, bounds=oracle.BOUNDS, rate=RATE, **options):
     """A scalar's gradient, or a gate's, cancels: its error is measured against its terms."""
-    references, terms = solve(case, dy, rate)
+    formula = {name: options[name] for name in options.keys() & FORMULA - {"return_sum"}}
+    references, terms = solve(case, dy, rate, results.get("h"), **formula)
     for name, result in results.items():
-        if name in terms and result.shape not in (case["gamma"].shape, dy.shape):
+        if name in terms and result.shape not in (case["gamma"].shape, case["x"].shape):
             size = abs(terms[name]).sum() / result.size
             assert abs(result - references[name]).max() <= bounds[F32] * size, name
         else:

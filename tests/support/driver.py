@@ -27,7 +27,7 @@ class Driver:
             results[name] = np.frombuffer(data, dtype).reshape(shape)
         return results
 
-    def _send(self, problems, threads, misaligned):
+    def _send(self, problems, threads, misaligned, norm, return_sum):
         cases = [case | {"dy": dy} for case, dy in problems]
         arrays = {name: np.stack([case[name] for case in cases]) for name in cases[0]}
         shape, rate = arrays["x"].shape, block.RATE * ("dropout_key" in arrays)
@@ -37,8 +37,8 @@ class Driver:
             )
         request = [*shape, *(CODES[arrays[name].dtype] for name in ("x", "gx", "gamma"))]
         request += [threads, misaligned, *(name in arrays for name in block.VECTORS)]
-        request += [round(rate * 2**16), ALPHA, 1e-6, 1 / (1 - rate)]
-        self.process.stdin.write(struct.pack("12q3d", *request))
+        request += [round(rate * 2**16), norm == "rms", return_sum, ALPHA, 1e-6, 1 / (1 - rate)]
+        self.process.stdin.write(struct.pack("14q3d", *request))
         for name in ("x", "gx", "dy", "gamma", "beta", *block.VECTORS, "row_key"):
             if name in arrays:
                 self.process.stdin.write(arrays[name].tobytes())
@@ -52,6 +52,8 @@ class Driver:
         misaligned=False,
         bounds=oracle.BOUNDS,
         options=(),
+        norm="layer",
+        return_sum=False,
     ):
         """Runs one [groups, rows, width] problem against the oracle, and returns its bytes."""
         (groups, rows, width), (dtype, gx_dtype) = shape, dtypes
@@ -59,18 +61,25 @@ class Driver:
         if self.name == "ascend":
             for case, _ in problems:
                 case |= {name: case[name].astype(dtype) for name in ("gamma", "beta")}
-        self._send(problems, threads, misaligned)
+        self._send(problems, threads, misaligned, norm, return_sum)
 
         statistic, total = ((groups, rows, 1), F32), ((groups, width), F32)
-        results = self._read({"y": (shape, dtype), "mean": statistic, "rstd": statistic})
+        outputs = {"y": (shape, dtype)} | ({"mean": statistic} if norm == "layer" else {})
+        outputs |= {"rstd": statistic} | ({"h": (shape, dtype)} if return_sum else {})
+        results = self._read(outputs)
         sums = ["beta", "gamma", *(name for name in block.VECTORS if name in options)]
         gradients = {"dx": (shape, dtype), "dgx": (shape, gx_dtype)}
         gradients |= {f"d{name}": total for name in sums}
         results |= self._read(gradients)
-        each = [block.solve(*problem)[0] for problem in problems]
+        each = [
+            block.solve(case, (dy, case["x"]), h=results["h"][group], norm=norm)[0]
+            if return_sum
+            else block.solve(case, dy, norm=norm)[0]
+            for group, (case, dy) in enumerate(problems)
+        ]
         references = {name: np.stack([solved[name] for solved in each]) for name in results}
-        oracle.assert_within(results, references, bounds, ["y", "rstd", *gradients])
-        if self.name != "ascend":
+        oracle.assert_within(results, references, bounds, results.keys() - {"mean"})
+        if self.name != "ascend" and not return_sum:
             for name, result in self._read(gradients).items():  # n now inherits y's rounding.
                 bound = 2 * max(bounds[dtype], bounds[result.dtype])
                 assert oracle.error(result, references[name]) <= bound, name

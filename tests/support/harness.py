@@ -129,10 +129,10 @@ def ours(implementation, **options):
     return functools.partial(deep_norm, alpha=ALPHA, implementation=implementation, **options)
 
 
-def plain(x, gx, gamma, beta, alpha=ALPHA, epsilon=1e-6):
+def plain(x, gx, gamma, beta, alpha=ALPHA, epsilon=1e-6, norm="layer"):
     """What a user would write without us."""
     h, axes = alpha * x + gx, tuple(range(-gamma.ndim, 0))
-    c = h - h.mean(axes, keepdims=True)
+    c = h - h.mean(axes, keepdims=True) if norm == "layer" else h
     return c / jnp.sqrt((c * c).mean(axes, keepdims=True) + epsilon) * gamma + beta
 
 

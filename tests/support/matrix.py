@@ -15,6 +15,7 @@ IMPLEMENTATIONS = {
 }
 LEFT_OUT_BY_MARKER = {
     "own_kernels": {"ascend", "resident"},
+    "rms": {"cuda", "ascend", "resident"},  # Their kernels do not have that norm.
     "handlers": {"xla", "gpu_jnp", "gpu_grad"},
 }
 

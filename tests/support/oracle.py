@@ -40,18 +40,19 @@ def inputs(shape, dtype=F32, gx_dtype=None, parameter_dtype=F32, features=None, 
     )
 
 
-def solve(case, alpha, epsilon=1e-6):
+def solve(case, alpha, epsilon=1e-6, norm="layer"):
     x, gx, gamma, beta, dy = (np.asarray(array).astype(np.float64) for array in case)
     rows, features = tuple(range(x.ndim - gamma.ndim)), tuple(range(-gamma.ndim, 0))
     h = alpha * x + gx
-    mean = h.mean(features, keepdims=True)
+    centred = norm == "layer"
+    mean = h.mean(features, keepdims=True) * centred
     c = h - mean
     variance = (c * c).mean(features, keepdims=True) + epsilon
     # The chain rule through the variance and the mean, not the product's closed form.
     dn = dy * gamma
     dvariance = (dn * c).sum(features, keepdims=True) * -0.5 * variance**-1.5
     dc = dn / np.sqrt(variance) + dvariance * 2 * c / gamma.size
-    dh = dc - dc.mean(features, keepdims=True)
+    dh = dc - dc.mean(features, keepdims=True) * centred
     n = c / np.sqrt(variance)
     return {
         "y": n * gamma + beta,

@@ -34,9 +34,10 @@ LIVE_PLUGIN = """
     from tests.support import harness, oracle, stand_ins
     cann = stand_ins.FakeCann(os.environ["ASCEND_HOME_PATH"])
     warnings.simplefilter("always")
-    for name, rows in [(None, 4), (None, 5), (None, 2**28), ("ascend", 4)]:
+    calls = [(None, 4, "layer"), (None, 5, "layer"), (None, 2**28, "layer"), (None, 6, "rms")]
+    for name, rows, norm in [*calls, ("ascend", 4, "layer")]:
         x = jax.ShapeDtypeStruct((rows, 8), "float32")
-        traced = jax.jit(harness.ours(name)).trace(x, x)
+        traced = jax.jit(harness.ours(name, norm=norm)).trace(x, x)
         try:
             print(name, rows, harness.targets(traced.lower(lowering_platforms=("npu",)).as_text()))
         except RuntimeError as error:
@@ -50,6 +51,7 @@ def test_a_working_plugin_is_probed_once_and_becomes_the_default(cann):
         "None 4 {'ascend_fwd'}",
         "None 5 {'ascend_fwd'}",
         f"None {2**28} set()",  # Beyond the operator's limits.
+        "None 6 set()",  # It has no RMS norm.
         "ascend 4 {'ascend_fwd'}",
         "probes 1 ''",
     ]

@@ -24,6 +24,7 @@ using namespace deepnorm;
 struct Request {
   int64_t groups, rows, width, x_type, gx_type, parameter_type, threads, misaligned;
   int64_t has_vector[3], threshold;  // Of the block: alphas, bias and scale.
+  int64_t rms, return_sum;
   double alpha, epsilon, gain;
 };
 
@@ -79,6 +80,7 @@ class Problem {
     const int64_t parameters = call_.groups * call_.width, elements = parameters * call_.rows;
     for (DType type : {call_.x_type, call_.gx_type, call_.x_type}) Read(elements, type);
     for (int i = 0; i < 2; ++i) Read(parameters, call_.parameter_type);
+    call_.rms = request.rms;
     Block& block = call_.block;
     const int64_t* has_vector = request.has_vector;
     for (const float** vector : {&block.alphas, &block.bias, &block.scale}) {
@@ -90,8 +92,8 @@ class Problem {
     }
   }
 
-  // Returns y, mean, rstd, and the gradients for each source of n. `operand` and `result` give the
-  // address at which the backend should find an array.
+  // Returns y, [mean], rstd, [h], and the gradients for each source of n. `operand` and `result`
+  // give the address at which the backend should find an array.
   template <class Run, class Operand, class Result>
   std::deque<Array> Solve(int sources, Run run, Operand operand, Result result) const {
     std::deque<Array> results;
@@ -102,15 +104,23 @@ class Problem {
     };
     const auto input = [&](int i) { return operand(inputs_[i].data, inputs_[i].bytes); };
     const int64_t rows = call_.groups * call_.rows;
-    const Forward f{call_,    float(request_.epsilon),       input(0),    input(1),   input(3),
-                    input(4), fresh(elements, call_.x_type), fresh(rows), fresh(rows)};
+    Forward f{};
+    static_cast<Call&>(f) = call_;
+    f.epsilon = request_.epsilon;
+    f.x = input(0), f.gx = input(1), f.gamma = input(3), f.beta = input(4);
+    f.y = fresh(elements, call_.x_type);
+    if (!call_.rms) f.mean = fresh(rows);
+    f.rstd = fresh(rows);
+    if (request_.return_sum) f.h = fresh(elements, call_.x_type), sources = 1;
     run(f);
     for (int from_output = 0; from_output < sources; ++from_output) {
       Backward b{};
       static_cast<Call&>(b) = call_;
       b.dy = input(2), b.gamma = f.gamma, b.rstd = f.rstd;
       if (from_output) b.y = f.y, b.beta = f.beta;
-      if (!from_output) b.x = f.x, b.gx = f.gx, b.mean = f.mean;
+      if (!from_output) b.mean = f.mean;
+      if (!from_output && !f.h) b.x = f.x, b.gx = f.gx;
+      if (f.h) b.h = f.h, b.dh = f.x;  // Any values will do.
       b.dx = fresh(elements, call_.x_type), b.dgx = fresh(elements, call_.gx_type);
       b.dbeta = fresh(parameters), b.dgamma = fresh(parameters);
       if (b.block.alphas) b.dalphas = fresh(parameters), b.x = f.x;

@@ -1,0 +1,206 @@
+"""The RMS norm, 1 + gamma and `return_sum`: their accuracy, known faults, and what they keep."""
+
+import jax
+import numpy as np
+import pytest
+
+from jax_deepnorm import deep_norm
+from tests.support import block, harness, oracle
+from tests.support.block import FUSED, GATED, PRE_NORM, RMS, SUM, USUAL, check
+from tests.support.harness import MODES, SAVES
+from tests.support.oracle import BF16, BOUNDS, F16, F32, KERNEL_DTYPES
+
+rms = pytest.mark.rms
+quickly = pytest.mark.usefixtures("quick_compile")
+
+X, GX, GAMMA, BETA, DY = np.float32([[0, 1, 2, 3], [0] * 4, [1] * 4, [0] * 4, [1, 0, 0, 0]])
+RAMP = {"x": X, "gx": GX, "gamma": GAMMA, "beta": BETA}
+EXACT = {"alpha": 2, "epsilon": 0}
+
+
+def assert_close(result, expected):
+    np.testing.assert_allclose(result, expected, atol=2e-6)
+
+
+def with_dh(case, dy):
+    return case, block.cotangents(dy, **SUM)
+
+
+@rms
+@pytest.mark.parametrize(
+    ("dtypes", "kind", "options"),
+    [
+        ((F32, F32), {}, {}),
+        ((BF16, BF16), {}, {"zero_centered_gamma": True}),
+        ((F16, F16), USUAL, {}),
+        ((F32, BF16), FUSED, {"save": "output"}),
+        ((F32, F16), GATED, {"forward_mode": True}),
+    ],
+    ids=["bare", "1 + gamma", "usual", "all, save=output", "gated, forward_mode"],
+)
+def test_rms(implementation, dtypes, kind, options):
+    check(implementation, *block.inputs((37, 203), kind, *dtypes), **RMS, **options)
+
+
+@pytest.mark.parametrize(
+    ("dtypes", "kind", "options"),
+    [
+        ((F32, F32), FUSED, {}),
+        ((BF16, BF16), USUAL, {}),
+        ((F16, F16), {}, {"alpha": 1.75, "zero_centered_gamma": True}),
+        ((F32, BF16), GATED, {}),
+        ((BF16, F32), {}, {}),  # No kernel takes these two as they are.
+        ((BF16, F16), FUSED, {"forward_mode": True}),
+    ],
+    ids=["all", "usual", "1 + gamma", "gated", "a wider branch", "forward_mode"],
+)
+def test_return_sum(implementation, dtypes, kind, options):
+    """The oracle normalises the h that was returned, so this fails if y is of the unrounded one."""
+    check(implementation, *with_dh(*block.inputs((37, 203), kind, *dtypes)), **SUM, **options)
+
+
+@rms
+@pytest.mark.parametrize("dtypes", [*KERNEL_DTYPES[:2], (F32, BF16), (BF16, F32)], ids=str)
+def test_a_pre_norm_step(implementation, dtypes):
+    case, dy = block.inputs((37, 203), {"branch_bias": "G"}, *dtypes)
+    check(implementation, *with_dh(case, dy), **PRE_NORM)
+
+
+@pytest.mark.parametrize("shape", [(2**16 + 3, 17), (1301, 1024), (3, 2**16 + 5)], ids=str)
+def test_long_sums_shared_work_and_streamed_stores(shape):
+    case, dy = block.inputs(shape, {})
+    check("cpu", case, dy, **RMS)
+    check("cpu", *with_dh(case, dy), **PRE_NORM)
+
+
+@rms
+@quickly
+def test_several_feature_axes(implementation):
+    check(implementation, *with_dh(*block.inputs((3, 5, 7), features=(5, 7))), **RMS, **SUM)
+
+
+@quickly
+@pytest.mark.parametrize("name", ["x", "gx", "alpha", "branch_scale"])
+def test_the_gradient_of_one_operand(implementation, name):
+    check(implementation, *with_dh(*block.inputs((40, 33))), only=[name], **SUM)
+
+
+@quickly
+@pytest.mark.parametrize("used", [0, 1], ids=["y", "h"])
+def test_only_one_output_is_used(implementation, used):
+    def transform(norm):
+        return block.with_gradients(lambda case: norm(case)[used])
+
+    case, dy = block.inputs((5, 40), USUAL)
+    results = harness.run(implementation, transform(block.ours(implementation, **SUM)), case, dy)
+    references = transform(lambda case: block.plain(case, **SUM))(case, dy)
+    harness.assert_close(results, references, max(harness.bounds(implementation)[F32], 1e-5))
+
+
+@pytest.mark.parametrize("shape", [(0, 8), (4, 0)], ids=str)
+def test_empty_arrays(shape):
+    case, dy = block.inputs(shape)
+    results = jax.jit(block.with_gradients(block.ours("cpu", **RMS, **SUM)))(case, (dy, dy))
+    for name, result in results.items():
+        np.testing.assert_array_equal(result, 0 * case.get(name[1:], dy), strict=True)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, F32])
+def test_float64(dtype):
+    """Beside a float64 branch, a float32 h is rounded too."""
+    options = RMS | SUM | {"zero_centered_gamma": True}
+    with jax.enable_x64():
+        case, dy = with_dh(*block.inputs((16, 64), USUAL, dtype, np.float64))
+        case["gamma"] = case["gamma"].astype(float) / 3
+        results = harness.run("xla", block.with_gradients(block.ours(None, **options)), case, dy)
+    block.assert_within(results, case, dy, BOUNDS | {np.dtype(float): 1e-14}, **options)
+
+
+@rms
+@MODES
+def test_rms_subtracts_a_mean_somewhere(implementation, options):
+    results = block.run(implementation, RAMP, DY, **EXACT, **RMS, **options)
+    assert_close(results["y"], [0, 0.534522, 1.069045, 1.603567])
+    assert_close(results["dgx"], [0.267261, 0, 0, 0])
+
+
+@rms
+def test_epsilon_outside_the_root(implementation):
+    case = RAMP | {"x": 0 * X, "gx": np.full(4, 1e-3, F32)}
+    assert_close(block.run(implementation, case, DY, **RMS)["y"], 0.707107)
+
+
+@rms
+def test_a_bad_row_is_nan_and_spoils_no_other(implementation):
+    """A mean square that overflows would otherwise give a finite, wrong y = beta."""
+    case, dy = block.inputs((4, 40), {})
+    case["x"][:3, 7] = np.inf, np.nan, 1e25
+    results = block.run(implementation, case, dy, **RMS)
+    for name in ("y", "dgx"):
+        np.testing.assert_array_equal(np.isnan(results[name]).T, [[True] * 3 + [False]] * 40)
+
+
+@pytest.mark.own_kernels
+@SAVES
+def test_1_plus_gamma_added_in_16_bits(implementation, save):
+    case = RAMP | {"gamma": np.full(4, 2**-9, BF16)}
+    results = block.run(implementation, case, DY, **EXACT, zero_centered_gamma=True, save=save)
+    assert_close(results["y"][3], 1.344261)
+
+
+def test_no_gamma_is_a_scale_of_1_even_if_zero_centred():
+    assert_close(deep_norm(X, GX, **EXACT, zero_centered_gamma=True)[3], 1.341641)
+
+
+@pytest.mark.parametrize("forward_mode", [False, True])
+def test_the_sums_cotangent_lost_or_scaled(implementation, forward_mode):
+    results = block.run(
+        implementation, RAMP, (DY, GAMMA), **EXACT, **SUM, forward_mode=forward_mode
+    )
+    assert_close(results["dgx"], [1.134164, 0.821115, 0.955279, 1.089443])
+    assert_close(results["dx"], 2 * results["dgx"])
+
+
+def test_statistics_from_the_unrounded_sum(implementation):
+    """Rounded to bfloat16, each row is constant. Unrounded, it is a ramp."""
+    case = RAMP | {"x": np.full((2, 4), 256, BF16), "gx": np.stack([X / 4] * 2).astype(BF16)}
+    results = block.run(implementation, case, (case["gx"],) * 2, alpha=1, **SUM)
+    np.testing.assert_array_equal(results["h"], 256)
+    np.testing.assert_array_equal(results["y"], 0)
+    np.testing.assert_array_equal(results["dgamma"], 0)
+
+
+@pytest.mark.parametrize(
+    ("moving", "kept"),
+    [
+        (["x", "gx", "gamma", "beta", "branch_bias"], {"h"}),
+        (["alpha"], {"h", "x"}),
+        (["branch_scale"], {"h", "gx"}),
+    ],
+)
+def test_what_the_backward_keeps(moving, kept):
+    assert block.kept(moving, **SUM) == kept
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "gradients"),
+    [({}, PRE_NORM, "dgx dbeta dgamma"), (USUAL, SUM, "dx dgx dbeta dgamma dbranch_bias")],
+    ids=["pre-norm", "usual"],
+)
+def test_the_cpu_adds_the_sums_cotangent_in_its_kernel(kind, options, gradients):
+    case, dy = with_dh(*block.inputs((256, 1024), kind, BF16))
+    function = block.with_gradients(block.ours("cpu", **options))
+    compiled = harness.compile_with("cpu", function, case, dy)
+    assert compiled.as_text().count('custom_call_target="jax_deepnorm_') == 2
+    assert '"dy dh h gamma ' in compiled.as_text() and f'-> {gradients}"' in compiled.as_text()
+    assert compiled.memory_analysis().temp_size_in_bytes < case["x"].size / 8
+
+
+@pytest.mark.handlers
+def test_a_backend_without_rms_says_so(implementation):
+    function = jax.jit(harness.ours(implementation, **RMS))
+    if implementation == "cpu":
+        assert "-> y rrms" in function.lower(*oracle.inputs((4, 64))[:4]).as_text()
+    else:
+        with pytest.raises(ValueError, match="cannot run: it has no kernel for norm='rms'"):
+            function(*oracle.inputs((4, 64))[:4])
