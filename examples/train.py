@@ -1,4 +1,4 @@
-"""Trains a deep byte-level decoder with DeepNorm: python -m examples.train [FILE]"""
+"""Trains a deep byte-level decoder: python -m examples.train [FILE]"""
 
 import argparse
 import pathlib
@@ -14,6 +14,7 @@ from tqdm import tqdm
 from examples import transformer
 
 BATCH, LENGTH = 16, 32
+RESIDUALS = {"deepnorm": "deepnorm", "post-norm": "post_ln", "pre-norm": "pre_ln"}
 
 
 def read(path: pathlib.Path | None) -> bytes:
@@ -44,10 +45,12 @@ def main() -> None:
     parser.add_argument("--layers", type=positive, default=48)
     parser.add_argument("--steps", type=positive, default=300)
     parser.add_argument("--dropout", type=rate, default=0.1)
+    parser.add_argument("--residual", choices=RESIDUALS, default="deepnorm")
     arguments = parser.parse_args()
     text, rng = read(arguments.file), np.random.default_rng(0)
 
-    model = transformer.Decoder(arguments.layers, dropout=arguments.dropout)
+    residual = RESIDUALS[arguments.residual]
+    model = transformer.Decoder(arguments.layers, residual=residual, dropout=arguments.dropout)
     optimizer = optax.adam(3e-3, b2=0.98)
     keys = jax.random.split(jax.random.key(0), arguments.steps)
     params = transformer.initial_params(model, LENGTH)
@@ -56,7 +59,7 @@ def main() -> None:
     step = jitted.lower(params, state, batch, keys[0]).compile()
     targets = sorted(set(re.findall(r'custom_call_target="(jax_deepnorm_\w+)"', step.as_text())))
     name = targets[0].split("_")[2] if targets else "xla"
-    print(f"{model.depth} layers, {len(text):,} bytes of text")
+    print(f"{model.depth} {arguments.residual} layers, {len(text):,} bytes of text")
     print(f"implementation: {name} ({', '.join(targets) or 'the jnp formulas'})", flush=True)
 
     losses, start = [], time.perf_counter()

@@ -15,8 +15,12 @@ from examples.attention import Attention
 from jax_deepnorm import deepnet
 from jax_deepnorm.linen import DeepNorm
 
-# "flax" is DeepNorm too, computed by Flax's LayerNorm. "none" has no normalisation at all.
-Residual = Literal["deepnorm", "flax", "post_ln", "pre_ln", "none"]
+# The first three run on our kernels. "flax" is DeepNorm too, computed by Flax's LayerNorm, and
+# "none" has no normalisation at all.
+Residual = Literal["deepnorm", "post_ln", "pre_ln", "flax", "none"]
+
+# The next sublayer's input and then, only in a pre-norm model, the stream beside it.
+State = tuple[Array, ...]
 
 
 class Layer(nn.Module):
@@ -27,32 +31,32 @@ class Layer(nn.Module):
     save: Literal["inputs", "output"]
     dropout: float
 
-    def connect(self, name: str, x: Array, sublayer: Callable[[Array], Array]) -> Array:
-        alpha, deterministic = deepnet.decoder_only(self.depth).alpha, not self.has_rng("dropout")
-        if self.residual == "deepnorm":
+    @property
+    def fused(self) -> bool:
+        return self.residual not in ("flax", "none")
+
+    def connect(self, name: str, state: State, sublayer: Callable[[Array], Array]) -> State:
+        x, gx, deterministic = state[-1], sublayer(state[0]), not self.has_rng("dropout")
+        deep, pre_norm = self.residual in ("deepnorm", "flax"), self.residual == "pre_ln"
+        alpha = deepnet.decoder_only(self.depth).alpha if deep else 1
+        if self.fused:
             block = {"use_branch_bias": True, "dropout_rate": self.dropout, "save": self.save}
-            return DeepNorm(alpha, **block, name=name)(x, sublayer(x), deterministic=deterministic)
-        drop = nn.Dropout(self.dropout, deterministic=deterministic)
-        match self.residual:
-            case "flax":
-                return nn.LayerNorm(name=name)(alpha * x + drop(sublayer(x)))
-            case "post_ln":
-                return nn.LayerNorm(name=name)(x + drop(sublayer(x)))
-            case "pre_ln":
-                return x + drop(sublayer(nn.LayerNorm(name=name)(x)))
-            case "none":
-                return x + drop(sublayer(x))
+            norm = DeepNorm(alpha, **block, return_sum=pre_norm, name=name)
+            outputs = norm(x, gx, deterministic=deterministic)
+            return outputs if pre_norm else (outputs,)
+        h = alpha * x + nn.Dropout(self.dropout, deterministic=deterministic)(gx)
+        return (nn.LayerNorm(name=name)(h) if self.residual == "flax" else h,)
 
     @nn.compact
-    def __call__(self, x: Array) -> tuple[Array, None]:
-        width, xavier = x.shape[-1], nn.initializers.xavier_normal()
-        mask = nn.make_causal_mask(x[..., 0])
-        own_bias = self.residual != "deepnorm"  # DeepNorm adds each sublayer's last bias for it.
+    def __call__(self, state: State) -> tuple[State, None]:
+        width, xavier = state[0].shape[-1], nn.initializers.xavier_normal()
+        mask = nn.make_causal_mask(state[0][..., 0])
+        own_bias = not self.fused  # DeepNorm adds each sublayer's last bias for it.
         attention = Attention(self.heads, own_bias, xavier, name="attention")
         up = nn.Dense(self.ffn, kernel_init=xavier, name="up")
         down = nn.Dense(width, own_bias, kernel_init=xavier, name="down")
-        x = self.connect("attention_norm", x, lambda x: attention(x, mask))
-        return self.connect("ffn_norm", x, lambda x: down(nn.relu(up(x)))), None
+        state = self.connect("attention_norm", state, lambda x: attention(x, mask))
+        return self.connect("ffn_norm", state, lambda x: down(nn.relu(up(x)))), None
 
 
 class Decoder(nn.Module):
@@ -72,10 +76,10 @@ class Decoder(nn.Module):
         split = {"params": True, "dropout": True}
         stack = nn.scan(Layer, variable_axes={"params": 0}, split_rngs=split, length=self.depth)
         fields = self.depth, self.ffn, self.heads, self.residual, self.save, self.dropout
-        x, _ = stack(*fields, name="layers")(x)
-        if self.residual == "pre_ln":
-            x = nn.LayerNorm(name="final_norm")(x)
-        return nn.Dense(256, name="logits")(x)
+        # In a pre-norm model, each call normalises for the next sublayer, so the first has its own.
+        state = (nn.LayerNorm(name="first_norm")(x), x) if self.residual == "pre_ln" else (x,)
+        state, _ = stack(*fields, name="layers")(state)
+        return nn.Dense(256, name="logits")(state[0])
 
 
 def initial_params(model: Decoder, length: int, seed: int = 0) -> Any:

@@ -8,8 +8,13 @@ from tests.support import harness, oracle
 
 
 @pytest.mark.slow
-def test_the_demo_learns_through_the_native_kernels():
-    output = harness.python("-m", "examples.train", "--layers", 6, "--steps", 120)
+@pytest.mark.parametrize(
+    ("residual", "layers"), [("deepnorm", 6), ("post-norm", 1), ("pre-norm", 2)]
+)
+def test_the_demo_learns_through_the_native_kernels(residual, layers):
+    flags = "--residual", residual, "--layers", layers, "--steps", 120
+    output = harness.python("-m", "examples.train", *flags)
+    assert f"{layers} {residual} layers" in output
     assert "implementation: cpu (jax_deepnorm_cpu_bwd_block, jax_deepnorm_cpu_fwd_block)" in output
     final, unigram = re.search(r"-> ([\d.]+) nats.*give ([\d.]+)", output).groups()
     assert float(final) < float(unigram) - 0.3
@@ -28,6 +33,23 @@ def test_the_demo_reads_the_users_file(tmp_path):
     path.write_bytes(b"\xff" * 33)
     batch = train.transformer.sample(train.read(path), np.random.default_rng(0), 2, train.LENGTH)
     np.testing.assert_array_equal(batch, np.full((2, 33), 255))
+
+
+@pytest.mark.usefixtures("quick_compile")
+def test_the_demos_pre_norm_is_the_usual_one():
+    import flax.linen as nn
+
+    from examples import transformer
+
+    layer, x = transformer.Layer(1, 16, 2, "pre_ln", "inputs", 0), oracle.inputs((2, 5, 8)).x
+    norm = nn.LayerNorm(use_bias=False, use_scale=False).bind({})
+    variables = jax.jit(layer.init)(jax.random.key(0), (norm(x), x))
+    (y, h), _ = harness.run("cpu", layer.apply, variables, (norm(x), x), kernels=["fwd"])
+
+    params, mask = variables["params"], nn.make_causal_mask(x[..., 0])
+    x = x + transformer.Attention(2, False).apply({"params": params["attention"]}, norm(x), mask)
+    x += nn.relu(norm(x) @ params["up"]["kernel"]) @ params["down"]["kernel"]
+    harness.assert_close((y, h), (norm(x), x))
 
 
 def test_two_processes_match_one():
@@ -69,3 +91,38 @@ def test_bert_matches_pytorch():
     assert oracle.error(ours["branch_bias"], first.dense.bias.grad.numpy()) < 1e-4
     training = jax.jit(bert.Bert().apply).lower(params, tokens, rngs={"dropout": jax.random.key(0)})
     assert "branch_bias row_key -> y" in training.as_text()
+
+
+@pytest.mark.slow
+def test_smollm2_matches_pytorch(capsys, monkeypatch):
+    import torch
+    import transformers
+
+    from examples import llama
+
+    tokens = np.array(llama.load_tokenizer().encode("The cat sat on the warm mat, and slept.").ids)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(llama.MODEL, dtype=torch.float32)
+    output = theirs(torch.tensor(tokens)[None], labels=torch.tensor(tokens)[None])
+    output.loss.backward()
+    expected = {name: p.grad.numpy() for name, p in theirs.named_parameters() if "norm" in name}
+
+    def function(norms, weights):
+        def loss(norms):
+            logits = llama.logits(weights | norms, tokens)
+            return -jax.nn.log_softmax(logits)[
+                np.arange(len(tokens) - 1), tokens[1:]
+            ].mean(), logits
+
+        return jax.grad(loss, has_aux=True)(norms)
+
+    weights = llama.load_weights()
+    norms = {name: weights[name] for name in expected}
+    compiled = harness.compile_with("cpu", function, norms, weights)
+    assert compiled.as_text().count("-> y h rrms") == len(norms) == 2 * llama.LAYERS + 1
+    gradients, logits = compiled(norms, weights)
+    assert oracle.error(logits, output.logits[0].detach().numpy()) < 1e-5
+    assert max(oracle.error(gradients[name], expected[name]) for name in norms) < 1e-4
+
+    monkeypatch.setattr("sys.argv", ["llama"])
+    llama.main()
+    assert "The capital of France is Paris" in capsys.readouterr().out
