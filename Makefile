@@ -15,7 +15,7 @@ demo: $(VENV)/installed-demo  ## FILE names the text to train on.
 test: $(VENV)/installed-test
 	$(RUN) pytest -n auto $(ARGS)
 
-test-slow: $(VENV)/installed-dev  ## Sanitizers, other compilers, installs, notebooks and BERT.
+test-slow: $(VENV)/installed-dev  ## Sanitizers, other compilers, installs, notebooks and real models.
 	$(RUN) pytest -n auto --dist loadfile -m slow $(ARGS)
 
 test-h100: h100-environment  ## Compiles for an H100, with nvcc but no card.
@@ -30,6 +30,7 @@ lint: $(VENV)/installed-dev
 bench: $(VENV)/installed-bench
 	$(RUN) benchmarks.kernels $(ARGS)
 	$(RUN) benchmarks.block
+	$(RUN) benchmarks.pre_norm
 	$(RUN) benchmarks.step
 	$(RUN) benchmarks.compile_time
 

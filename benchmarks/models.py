@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Mapping
 
 import flax.linen as nn
@@ -17,7 +18,7 @@ from jax_deepnorm.linen import DeepNorm
 
 Variables = Mapping[str, Mapping[str, object]]
 
-FLAX, NONE = "Flax's LayerNorm", "none"
+FLAX, NONE = "Flax", "none"
 OURS = {
     "default": {},
     "save=output": {"save": "output"},
@@ -31,29 +32,44 @@ DTYPES = {
     "mixed": (jnp.float32, jnp.bfloat16),
 }
 LAYERS = {"stack": 4, "Transformer": 2}
+# The layer's fields. Flax's counterpart to the last two is its RMSNorm.
+FORMS = {
+    "layer": {"alpha": ALPHA},
+    "rms": {"alpha": ALPHA, "norm": "rms", "use_bias": False},
+    "pre-norm": {"alpha": 1, "norm": "rms", "use_bias": False, "return_sum": True},
+}
 TRAINING, BLOCK, INFERENCE = MODES = "Training", "With bias and dropout", "Inference"
 
 
 class Residual(nn.Module):
-    """In the block, the sublayer leaves its last bias to this, and dropout follows that."""
+    """Returns the next sublayer's input, and the stream.
 
+    In the block, the sublayer leaves its last bias to this, and dropout follows that.
+    """
+
+    form: str
     norm: str
     block: bool
 
     @nn.compact
-    def __call__(self, x: Array, gx: Array) -> Array:
+    def __call__(self, x: Array, gx: Array) -> tuple[Array, Array]:
+        fields, pre_norm = FORMS[self.form], self.form == "pre-norm"
         if self.norm in OURS:
             block = {"use_branch_bias": True, "dropout_rate": RATE} if self.block else {}
-            return DeepNorm(alpha=ALPHA, **OURS[self.norm], **block)(x, gx, deterministic=False)
+            outputs = DeepNorm(**fields, **OURS[self.norm], **block)(x, gx, deterministic=False)
+            return outputs if pre_norm else (outputs, outputs)
         if self.block:
             bias = self.param("bias", nn.initializers.zeros, gx.shape[-1:], gx.dtype)
             gx = nn.Dropout(RATE, deterministic=False)(gx + bias)
-        h = ALPHA * x + gx
-        return nn.LayerNorm(dtype=x.dtype)(h) if self.norm == FLAX else h
+        h = fields["alpha"] * x + gx
+        layer = nn.LayerNorm if self.form == "layer" else nn.RMSNorm
+        y = layer(dtype=x.dtype)(h) if self.norm == FLAX else h
+        return y, h if pre_norm else y
 
 
 class Model(nn.Module):
     kind: str
+    form: str
     norm: str
     block: bool
     dtype: DTypeLike
@@ -62,20 +78,21 @@ class Model(nn.Module):
     def __call__(self, x: Array) -> Array:
         width, dtypes = x.shape[-1], {"dtype": self.dtype, "param_dtype": self.dtype}
         last = dtypes | {"use_bias": not self.block}
-        residual = functools.partial(Residual, self.norm, self.block)
+        residual, y = functools.partial(Residual, self.form, self.norm, self.block), x
         for _ in range(LAYERS[self.kind]):
-            hidden = x
+            hidden = y
             if self.kind == "Transformer":
-                x = residual()(x, nn.MultiHeadAttention(width // 128, **last)(x))
-                hidden = nn.gelu(nn.Dense(4 * width, **dtypes)(x))
-            x = residual()(x, nn.Dense(width, **last)(hidden))
-        return x
+                y, x = residual()(x, nn.MultiHeadAttention(width // 128, **last)(y))
+                hidden = nn.gelu(nn.Dense(4 * width, **dtypes)(y))
+            y, x = residual()(x, nn.Dense(width, **last)(hidden))
+        return y
 
 
 @dataclasses.dataclass(frozen=True)
 class Case:
     kind: str
     dtypes: str
+    form: str
     mode: str
     tokens: int
     width: int
@@ -86,7 +103,7 @@ class Case:
         return jax.ShapeDtypeStruct((*rows, self.width), DTYPES[self.dtypes][0])
 
     def model(self, norm: str) -> Model:
-        return Model(self.kind, norm, self.mode == BLOCK, DTYPES[self.dtypes][1])
+        return Model(self.kind, self.form, norm, self.mode == BLOCK, DTYPES[self.dtypes][1])
 
     def step(self, norm: str) -> Callable[[Variables, Array, Array], object]:
         """From the parameters, x and a key: the output, or in training the gradients."""
@@ -100,19 +117,27 @@ class Case:
         return output if self.mode == INFERENCE else jax.grad(loss)
 
 
+def _applies(norm: str, form: str, mode: str) -> bool:
+    if "cuda" in norm and form != "layer":  # Its kernels have no RMS norm.
+        return False
+    return "save" not in norm or (mode != INFERENCE and form != "pre-norm")
+
+
 def report(description: str | None, cells: Callable[[Case, list[str]], list[str]]) -> None:
     """Reads the command line, and prints tables of `cells(case, norms)`, with Flax's norm first."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--tokens", type=int, default=16384, help="a multiple of 128")
     parser.add_argument("--width", type=int, default=1024, help="a multiple of 128")
     parser.add_argument("--norms", nargs="+", choices=[*OURS, NONE], default=[*OURS, NONE])
+    parser.add_argument("--forms", nargs="+", choices=FORMS, default=FORMS)
     options = parser.parse_args()
     print(f"jax {jax.__version__}; {options.tokens} tokens; width {options.width}")
-    for mode in MODES:
-        norms = [FLAX, *(n for n in options.norms if mode != INFERENCE or "save" not in n)]
+    size = options.tokens, options.width
+    for form, mode in itertools.product(options.forms, MODES):
+        norms = [FLAX, *(norm for norm in options.norms if _applies(norm, form, mode))]
         rows = [
-            [kind, dtypes, *cells(Case(kind, dtypes, mode, options.tokens, options.width), norms)]
+            [kind, dtypes, *cells(Case(kind, dtypes, form, mode, *size), norms)]
             for kind in LAYERS
             for dtypes in DTYPES
         ]
-        print(f"\n{timing.table([mode, 'dtype', *norms], rows)}", flush=True)
+        print(f"\n{timing.table([f'{mode}, {form}', 'dtype', *norms], rows)}", flush=True)

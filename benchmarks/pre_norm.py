@@ -1,0 +1,79 @@
+"""Times the RMS norm and a pre-norm step, forward plus backward: python -m benchmarks.pre_norm"""
+
+import argparse
+import statistics
+from collections.abc import Mapping
+
+import flax.linen as nn
+import jax
+import numpy as np
+from jax import Array
+
+from benchmarks import cases, jax_contenders, timing
+from benchmarks.cases import ALPHA, EPSILON
+from tests.support import block, oracle
+
+Row = Mapping[str, timing.Timing]
+
+FORMS = {"layer": {"alpha": ALPHA}, "rms": {"alpha": ALPHA} | block.RMS, "pre-norm": block.PRE_NORM}
+FLAX = "Flax's pre-norm"
+
+# The two contenders whose times are divided, and the target.
+RATIOS = {
+    "rms over layer": ("rms", "layer", "at most 1x"),
+    "lead over Flax": (FLAX, "pre-norm", "4x"),
+}
+
+
+def flax_step(arrays: Mapping[str, Array]) -> tuple[Array, Array]:
+    h = arrays["x"] + arrays["gx"]
+    return nn.RMSNorm(EPSILON, dtype=h.dtype).apply({"params": {"scale": arrays["gamma"]}}, h), h
+
+
+def timers(case: oracle.Inputs) -> dict[str, timing.Timer]:
+    """Once their results have been checked. As in the models that use it, RMS has no beta."""
+    found = {}
+    for name, options in (FORMS | {FLAX: block.PRE_NORM}).items():
+        arrays, dy = case._asdict(), block.cotangents(case.dy, **options)
+        del arrays["dy"]
+        beta = {} if name == "layer" else {"beta": 0 * arrays.pop("beta")}
+        function = block.with_gradients(flax_step if name == FLAX else block.ours("cpu", **options))
+        args = jax.device_put((arrays, dy))
+        # Flax's rounds its gradients twice.
+        bounds = {dtype: bound * (1 + (name == FLAX)) for dtype, bound in oracle.BOUNDS.items()}
+        block.assert_within(jax.jit(function)(*args), arrays | beta, dy, bounds, **options)
+        found[name] = jax_contenders.jitted_timer("cpu", function, *args)
+    return found
+
+
+def ratios(row: Row) -> list[float]:
+    """Medians over the rounds, in each of which the two ran side by side."""
+    return [
+        statistics.median(np.divide(row[over].samples, row[under].samples))
+        for over, under, _ in RATIOS.values()
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.pre_norm", description=__doc__)
+    parser.add_argument("--rounds", type=int, choices=range(2, 1000), metavar="N", default=21)
+    rounds = parser.parse_args().rounds
+    jax.config.update("jax_platforms", "cpu")
+    rows, found = [], []
+    for name, shape in cases.MAIN_SHAPES.items():
+        for dtype in ("float32", "bfloat16"):
+            row = timing.interleave(timers(oracle.inputs(shape, cases.DTYPES[dtype])), rounds)
+            found.append(ratios(row))
+            rows.append(
+                [f"{name} {shape}", dtype, *row.values(), *map("{:.2f}x".format, found[-1])]
+            )
+            print(f"{name}, {dtype}: {row['pre-norm']} ms", flush=True)
+    means = map(statistics.geometric_mean, zip(*found, strict=True))
+    rows.append(["geometric mean", "", *[""] * len(row), *map("{:.2f}x".format, means)])
+    rows.append(["target", "", *[""] * len(row), *(target for *_, target in RATIOS.values())])
+    print(f"\n{timing.processor()}; jax {jax.__version__}; times in ms\n")
+    print(timing.table(["shape", "dtype", *row, *RATIOS], rows))
+
+
+if __name__ == "__main__":
+    main()
