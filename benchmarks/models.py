@@ -32,11 +32,12 @@ DTYPES = {
     "mixed": (jnp.float32, jnp.bfloat16),
 }
 LAYERS = {"stack": 4, "Transformer": 2}
-# The layer's fields. Flax's counterpart to the last two is its RMSNorm.
+# The layer's fields. Flax's counterpart is its LayerNorm or its RMSNorm.
 FORMS = {
     "layer": {"alpha": ALPHA},
     "rms": {"alpha": ALPHA, "norm": "rms", "use_bias": False},
-    "pre-norm": {"alpha": 1, "norm": "rms", "use_bias": False, "return_sum": True},
+    "pre-rms": {"alpha": 1, "norm": "rms", "use_bias": False, "return_sum": True},
+    "pre-layer": {"alpha": 1, "return_sum": True},
 }
 TRAINING, BLOCK, INFERENCE = MODES = "Training", "With bias and dropout", "Inference"
 
@@ -53,7 +54,8 @@ class Residual(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array, gx: Array) -> tuple[Array, Array]:
-        fields, pre_norm = FORMS[self.form], self.form == "pre-norm"
+        fields = FORMS[self.form]
+        pre_norm = "return_sum" in fields
         if self.norm in OURS:
             block = {"use_branch_bias": True, "dropout_rate": RATE} if self.block else {}
             outputs = DeepNorm(**fields, **OURS[self.norm], **block)(x, gx, deterministic=False)
@@ -62,7 +64,7 @@ class Residual(nn.Module):
             bias = self.param("bias", nn.initializers.zeros, gx.shape[-1:], gx.dtype)
             gx = nn.Dropout(RATE, deterministic=False)(gx + bias)
         h = fields["alpha"] * x + gx
-        layer = nn.LayerNorm if self.form == "layer" else nn.RMSNorm
+        layer = nn.RMSNorm if "norm" in fields else nn.LayerNorm
         y = layer(dtype=x.dtype)(h) if self.norm == FLAX else h
         return y, h if pre_norm else y
 
@@ -118,9 +120,9 @@ class Case:
 
 
 def _applies(norm: str, form: str, mode: str) -> bool:
-    if "cuda" in norm and form != "layer":  # Its kernels have no RMS norm.
+    if "cuda" in norm and form != "layer":  # Its kernels have neither RMS nor the sum.
         return False
-    return "save" not in norm or (mode != INFERENCE and form != "pre-norm")
+    return "save" not in norm or (mode != INFERENCE and "return_sum" not in FORMS[form])
 
 
 def report(description: str | None, cells: Callable[[Case, list[str]], list[str]]) -> None:

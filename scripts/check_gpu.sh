@@ -13,7 +13,8 @@ OUT=$(realpath -m "${OUT:-$(dirname "$script")/../build/gpu/results}")
 cd "$(dirname "$script")/.."
 
 steps=(self-check test-xla test-cuda memcheck racecheck synccheck
-  bench-float32 bench-bfloat16 bench-float16 models-xla models-rms models-pre-norm models-cuda profile)
+  bench-float32 bench-bfloat16 bench-float16 models-xla models-cuda
+  models-rms models-pre-rms models-pre-layer profile)
 python=${PYTHON:-python3}
 site=$PWD/build/gpu/site
 
@@ -48,7 +49,7 @@ run_step() {
         -k "cuda and (ordinary_inputs or change_strategy or tail_lanes or save_output or many_large_groups)" ;;
     bench-*) "$python" -m benchmarks.kernels --device $device "${shapes[@]}" --dtypes "${1#bench-}" --out "$OUT/$1" ;;
     models-xla) "$python" -m benchmarks.gpu_times "${sizes[@]}" --forms layer --norms default save=output ;;
-    models-rms | models-pre-norm) "$python" -m benchmarks.gpu_times "${sizes[@]}" --forms "${1#models-}" --norms default ;;
+    models-rms | models-pre-*) "$python" -m benchmarks.gpu_times "${sizes[@]}" --forms "${1#models-}" --norms default ;;
     models-cuda) "$python" -m benchmarks.gpu_times "${sizes[@]}" --forms layer --norms "${kernels[@]}" ;;
     profile) # Autotuning would launch kernels of its own.
       XLA_FLAGS=--xla_gpu_autotune_level=0 "${profiler[@]}" "$python" -m benchmarks.once ;;

@@ -112,29 +112,59 @@ def _recomputes_statistics(x: Array, axes: Axes) -> bool:
 
 def _normalised_in_one_kernel(h: Array, options: Options, axes: Axes) -> Array:
     """XLA fuses a chain of row sums only if each goes straight back to the array it came from."""
-    c = h
-    if options.norm == "layer":
-        c -= axes.mean(c)
-        c -= axes.mean(c)
-        c = h - (h - c)  # Rounds the mean as h is rounded, so that a constant row gives exactly 0.
+    c = h - axes.mean(h)
+    c -= axes.mean(c)
+    c = h - (h - c)  # Rounds the mean as h is rounded, so that a constant row gives exactly 0.
     return c * reciprocal_root(axes.mean(c * c) + options.epsilon)
+
+
+def _output_in_one_product(centred: Array, rstd: Array, arrays: Arrays, axes: Axes) -> Array:
+    """If gamma came last, the next matrix product would take that step, and XLA would store n."""
+    y = centred * (rstd * axes.per_row(arrays["gamma"])) + axes.per_row(arrays["beta"])
+    return y.astype(arrays["x"].dtype)
+
+
+def _layer_norm(h: Array, arrays: Arrays, options: Options, axes: Axes, apart: bool) -> Arrays:
+    rows = _statistics(h, options, axes)
+    if options.return_sum and not (apart and arrays["x"].dtype == arrays["gx"].dtype):
+        return rows | {"y": _output_in_one_product(h - rows["mean"], rows["rstd"], arrays, axes)}
+    n = _normalised_in_one_kernel(h, options, axes) if apart else normalised(h, rows)
+    y = formulas.scale_and_shift(n, arrays, axes)
+    # Otherwise the next matrix product takes the last steps out of that one kernel.
+    return rows | {"y": optimization_barrier(y) if apart else y}
+
+
+def _rms_norm(h: Array, arrays: Arrays, options: Options, axes: Axes, apart: bool) -> Arrays:
+    """One formula serves: XLA makes it one kernel wherever nothing reads rstd."""
+    # The remainder turns an overflow into NaN, where a select would prevent that kernel.
+    spread = jax.lax.rem(axes.mean(h * h) + options.epsilon, np.finfo(h.dtype).max)
+    rstd = jax.lax.rsqrt(spread)
+    y = _output_in_one_product(h, rstd, arrays, axes)
+    return {"rstd": rstd, "y": optimization_barrier(y) if apart and y.itemsize == 2 else y}
+
+
+def _sum_to_return(arrays: Arrays, options: Options, axes: Axes) -> Array:
+    x, gx = arrays["x"], arrays["gx"]
+    if options.norm == "layer":
+        return _residual_sum(arrays, options, axes).astype(x.dtype)
+    # No mean cancels against h, so XLA may see its terms, and fuse a chain of such sums.
+    if options.alpha == 1 and not options.has_block and x.dtype == gx.dtype:
+        return x + gx
+    stream, branch = formulas.terms(arrays, options, axes, jax.lax.convert_element_type)
+    return (stream + branch).astype(x.dtype)
 
 
 @jax.named_scope(SCOPE)
 def _forward(arrays: Arrays, options: Options) -> Arrays:
     x, axes = arrays["x"], Axes(arrays, options)
-    apart = (options.y_apart and _fits_one_kernel(x, axes)) or _recomputes_statistics(x, axes)
-    if options.return_sum or not apart:  # The one kernel cannot unpack a mask.
+    apart = options.y_apart and _fits_one_kernel(x, axes)
+    apart |= _recomputes_statistics(x, axes) and not options.return_sum
+    if not apart:  # The one kernel cannot unpack a mask.
         arrays = _with_mask(arrays, options, axes)
-    h, stored = _residual_sum(arrays, options, axes), {}
-    if options.return_sum:
-        stored["h"] = optimization_barrier(h.astype(x.dtype))
-        h = stored["h"].astype(axes.dtype)
-    rows = _statistics(h, options, axes)
-    n = _normalised_in_one_kernel(h, options, axes) if apart else normalised(h, rows)
-    y = formulas.scale_and_shift(n, arrays, axes)
-    # Otherwise the next matrix product takes the last steps out of that one kernel.
-    return rows | stored | {"y": optimization_barrier(y) if apart else y}
+    stored = {"h": _sum_to_return(arrays, options, axes)} if options.return_sum else {}
+    h = _widen(stored["h"], axes.dtype) if stored else _residual_sum(arrays, options, axes)
+    norm = _rms_norm if options.norm == "rms" else _layer_norm
+    return {**stored, **norm(h, arrays, options, axes, apart)}
 
 
 def _split(dh: Array, arrays: Arrays, options: Options, axes: Axes) -> dict[str, Array]:
@@ -143,7 +173,9 @@ def _split(dh: Array, arrays: Arrays, options: Options, axes: Axes) -> dict[str,
     dgx_is_dh = options.gain == 1 and not options.present & {"row_key", "branch_scale"}
     if options.by_autodiff and x_dtype == gx_dtype and dgx_is_dh:
         # Only dgx is stored: dx folds into the sum of x's cotangents. So it is rounded twice.
-        found["dgx"] = optimization_barrier(found["dgx"])
+        # The barrier costs the sublayer's bias a pass, so it stands only where it saves an array.
+        if not options.return_sum and (options.norm == "layer" or found["dgx"].itemsize == 2):
+            found["dgx"] = optimization_barrier(found["dgx"])
         stored = found["dgx"].astype(dh.dtype)
         found["dx"] = (formulas.alpha(arrays, options, axes) * stored).astype(x_dtype)
     elif options.has_block and found["dx"].itemsize == 2:  # Or XLA stores it in float32.
@@ -167,15 +199,6 @@ def _gradients(n: Array, arrays: Arrays, options: Options, axes: Axes) -> Arrays
     return _split(dh, arrays, options, axes) | sums
 
 
-def _with_statistics_again(
-    source: str, sum_of: Callable[[Arrays], Array], arrays: Arrays, options: Options, axes: Axes
-) -> Arrays:
-    """The backward's first pass, for a forward that stored no statistics."""
-    arrays = _barrier(arrays, (source, "gamma"), {})
-    t = arrays["dy"].astype(axes.dtype) * axes.per_row(arrays["gamma"])
-    return _barrier(arrays, (source, "gamma"), _statistics(sum_of(arrays), options, axes, t))
-
-
 @jax.named_scope(SCOPE)
 def _backward(arrays: Arrays, options: Options) -> Arrays:
     axes = Axes(arrays, options)
@@ -185,7 +208,10 @@ def _backward(arrays: Arrays, options: Options) -> Arrays:
         return _residual_sum({**arrays, "x": arrays["x"].astype(axes.dtype)}, options, axes)
 
     if options.by_autodiff and _recomputes_statistics(arrays["x"], axes):
-        arrays = _with_statistics_again("x", h_past_a_barrier, arrays, options, axes)
+        arrays = _barrier(arrays, ("x", "gamma"), {})
+        t = arrays["dy"].astype(axes.dtype) * axes.per_row(arrays["gamma"])
+        again = _statistics(h_past_a_barrier(arrays), options, axes, t)
+        arrays = _barrier(arrays, ("x", "gamma"), again)
         h = h_past_a_barrier(arrays)
     else:
         h = _residual_sum(arrays, options, axes)
@@ -207,12 +233,9 @@ def _backward_from_output(arrays: Arrays, options: Options) -> Arrays:
 def _backward_from_sum(arrays: Arrays, options: Options) -> Arrays:
     axes = Axes(arrays, options)
     arrays = _with_mask(arrays, options, axes)
-
-    def h(arrays: Arrays) -> Array:
-        return arrays["h"].astype(axes.dtype)
-
-    arrays = _with_statistics_again("h", h, arrays, options, axes)
-    return _gradients(normalised(h(arrays), arrays), arrays, options, axes)
+    n = normalised(_widen(arrays["h"], axes.dtype), arrays)
+    arrays = _barrier(arrays, ("gamma",), _row_means(n, arrays, options, axes))
+    return _gradients(n, arrays, options, axes)
 
 
 FORMULAS: dict[str, formulas.Formula] = {

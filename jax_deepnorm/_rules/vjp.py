@@ -71,7 +71,7 @@ def _forward(
     """
     arrays = {name: primal.value for name, primal in primals.items()}
     backward = _backward_for(options)
-    returned, results = _bind_forward(arrays, options, y_apart=backward is not BACKWARD)
+    returned, results = _bind_forward(arrays, options, y_apart=backward is BACKWARD_FROM_OUTPUT)
     known = {**arrays, **results}
     read = _reads(backward, {f"d{name}" for name, primal in primals.items() if primal.perturbed})
     flags = jax.lax.full((0, *(int(primals[name].perturbed) for name, _ in dtypes)), 0, np.float32)

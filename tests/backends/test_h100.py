@@ -89,9 +89,9 @@ def test_the_default_shares_only_statistics_across_a_sharded_feature_axis(dtype)
 
 
 @pytest.mark.parametrize("dtypes", [(F32, F32), (BF16, BF16), (F16, F16), (F32, BF16)], ids=str)
-@pytest.mark.parametrize("forward_mode", [False, True])
-def test_y_alone_is_one_kernel(dtypes, forward_mode):
-    norm = harness.ours(None, forward_mode=forward_mode)
+@pytest.mark.parametrize("options", [{}, {"forward_mode": True}, {"norm": "rms"}], ids=str)
+def test_y_alone_is_one_kernel(dtypes, options):
+    norm = harness.ours(None, **options)
     assert len(h100.traffic(h100.compile_for(norm, *operands(*dtypes)[:4]))) == 1
 
 
@@ -126,6 +126,14 @@ def test_the_block_stores_nothing_in_float32():
     function = block.with_gradients(block.ours(None))
     text = h100.compile_for(function, *block_operands(BF16)).as_text().partition("\nENTRY")[2]
     assert "bf16[32,512,1024]" in text and not re.search(r"f32\[(32,512|16384),1024\]", text)
+
+
+@pytest.mark.parametrize("norm", ["layer", "rms"])
+def test_a_pre_norm_step_stores_nothing_in_float32(norm):
+    x, gx, gamma, _, dy = operands(BF16)
+    function = block.with_gradients(block.ours(None, **block.PRE_NORM | {"norm": norm}))
+    kernels = passes(h100.compile_for(function, {"x": x, "gx": gx, "gamma": gamma}, (dy, dy)))
+    assert kernels and max(kernel.size for kernel in kernels) < 4 * ELEMENTS
 
 
 def test_the_count_of_bytes():
