@@ -59,12 +59,7 @@ def test_two_processes_match_one():
 
 
 @pytest.mark.slow
-def test_bert_fills_in_the_word():
-    assert "Paris is the capital of France." in harness.python("-m", "examples.bert")
-
-
-@pytest.mark.slow
-def test_bert_matches_pytorch():
+def test_bert_matches_pytorch(capsys, monkeypatch):
     import torch
     import transformers
 
@@ -92,6 +87,10 @@ def test_bert_matches_pytorch():
     training = jax.jit(bert.Bert().apply).lower(params, tokens, rngs={"dropout": jax.random.key(0)})
     assert "branch_bias row_key -> y" in training.as_text()
 
+    monkeypatch.setattr("sys.argv", ["bert"])
+    bert.main()
+    assert "Paris is the capital of France." in capsys.readouterr().out
+
 
 @pytest.mark.slow
 def test_smollm2_matches_pytorch(capsys, monkeypatch):
@@ -101,17 +100,17 @@ def test_smollm2_matches_pytorch(capsys, monkeypatch):
     from examples import llama
 
     tokens = np.array(llama.load_tokenizer().encode("The cat sat on the warm mat, and slept.").ids)
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(llama.MODEL, dtype=torch.float32)
-    output = theirs(torch.tensor(tokens)[None], labels=torch.tensor(tokens)[None])
-    output.loss.backward()
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(llama.MODEL, dtype=torch.float64)
+    their_logits = theirs(torch.tensor(tokens)[None]).logits[0]
+    # The model's own loss would narrow to float32.
+    torch.nn.functional.cross_entropy(their_logits[:-1], torch.tensor(tokens[1:])).backward()
     expected = {name: p.grad.numpy() for name, p in theirs.named_parameters() if "norm" in name}
 
     def function(norms, weights):
         def loss(norms):
             logits = llama.logits(weights | norms, tokens)
-            return -jax.nn.log_softmax(logits)[
-                np.arange(len(tokens) - 1), tokens[1:]
-            ].mean(), logits
+            scores = jax.nn.log_softmax(logits)[np.arange(len(tokens) - 1), tokens[1:]]
+            return -scores.mean(), logits
 
         return jax.grad(loss, has_aux=True)(norms)
 
@@ -120,8 +119,9 @@ def test_smollm2_matches_pytorch(capsys, monkeypatch):
     compiled = harness.compile_with("cpu", function, norms, weights)
     assert compiled.as_text().count("-> y h rrms") == len(norms) == 2 * llama.LAYERS + 1
     gradients, logits = compiled(norms, weights)
-    assert oracle.error(logits, output.logits[0].detach().numpy()) < 1e-5
-    assert max(oracle.error(gradients[name], expected[name]) for name in norms) < 1e-4
+    assert oracle.error(logits, their_logits.detach().numpy()) < 1e-5
+    # Thirty layers in float32 cost this much: PyTorch's own float32 run is off by up to 5e-4.
+    assert max(oracle.error(gradients[name], expected[name]) for name in norms) < 3e-4
 
     monkeypatch.setattr("sys.argv", ["llama"])
     llama.main()

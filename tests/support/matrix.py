@@ -15,9 +15,9 @@ IMPLEMENTATIONS = {
 }
 LEFT_OUT_BY_MARKER = {
     "own_kernels": {"ascend", "resident"},
-    "rms": {"cuda", "ascend", "resident"},  # Their kernels do not have that norm.
     "handlers": {"xla", "gpu_jnp", "gpu_grad"},
 }
+WITHOUT_RMS = {"cuda", "ascend", "resident"}
 
 # These take turns at a test's cases. No transform rule knows of backends, so that covers most
 # tests. In those of accuracy only Ascend's two routes take turns, and in those of handlers none do.
@@ -46,6 +46,11 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("implementation", names, indirect=True)
 
 
+def _lacks_the_norm(item):
+    """Decided for each item, because the marker may be on a single case."""
+    return item.callspec.params["implementation"] in WITHOUT_RMS and item.get_closest_marker("rms")
+
+
 def _taking_turns(items):
     """The items that are another stand-in's turn."""
     tests = collections.defaultdict(lambda: collections.defaultdict(list))
@@ -55,9 +60,10 @@ def _taking_turns(items):
         if name in rivals and not item.get_closest_marker("handlers"):
             tests[item.function][name].append(item)
     for function, by_name in tests.items():
-        for case, rivals in enumerate(zip(*by_name.values(), strict=True)):
+        for case, candidates in enumerate(zip(*by_name.values(), strict=True)):
+            rivals = [item for item in candidates if not _lacks_the_norm(item)]
             # The second term keeps the turns out of step with an option that has two values.
-            turn = case + case // len(rivals) + zlib.crc32(function.__name__.encode())
+            turn = case + case // len(candidates) + zlib.crc32(function.__name__.encode())
             yield from (item for item in rivals if item is not rivals[turn % len(rivals)])
 
 
@@ -83,6 +89,7 @@ def pytest_collection_modifyitems(config, items):
         dropped = {item for item in common if item.callspec.params["implementation"] not in only}
     elif not hardware:
         dropped = set(_taking_turns(common))
+    dropped.update(filter(_lacks_the_norm, common))
     if config.option.half is not None:
         dropped.update(_other_half([i for i in items if i not in dropped], config.option.half))
     items[:] = [item for item in (common if hardware else items) if item not in dropped]
