@@ -30,17 +30,21 @@ def flax_step(arrays: Mapping[str, Array]) -> tuple[Array, Array]:
     return nn.RMSNorm(EPSILON, dtype=h.dtype).apply({"params": {"scale": arrays["gamma"]}}, h), h
 
 
-def timers(case: oracle.Inputs) -> dict[str, timing.Timer]:
+def timers(case: oracle.Inputs, twice: bool) -> dict[str, timing.Timer]:
     """Once their results have been checked. As in the models that use it, RMS has no beta."""
     found = {}
     for name, options in (FORMS | {FLAX: block.PRE_NORM}).items():
         arrays, dy = case._asdict(), block.cotangents(case.dy, **options)
         del arrays["dy"]
         beta = {} if name == "layer" else {"beta": 0 * arrays.pop("beta")}
-        function = block.with_gradients(flax_step if name == FLAX else block.ours("cpu", **options))
+        # In pre-norm dx is dgx, and XLA would copy it to return it twice, which no model does.
+        only = ["gx", "gamma"] if "return_sum" in options and not twice else None
+        step = flax_step if name == FLAX else block.ours("cpu", **options)
+        function = block.with_gradients(step, only)
         args = jax.device_put((arrays, dy))
-        # Flax's rounds its gradients twice.
-        bounds = {dtype: bound * (1 + (name == FLAX)) for dtype, bound in oracle.BOUNDS.items()}
+        bounds = oracle.BOUNDS
+        if name == FLAX:  # It rounds its gradients twice, and XLA may skip its rounding of h.
+            bounds = dict.fromkeys(bounds, 2 * bounds[case.x.dtype])
         block.assert_within(jax.jit(function)(*args), arrays | beta, dy, bounds, **options)
         found[name] = jax_contenders.jitted_timer("cpu", function, *args)
     return found
@@ -57,12 +61,14 @@ def ratios(row: Row) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.pre_norm", description=__doc__)
     parser.add_argument("--rounds", type=int, choices=range(2, 1000), metavar="N", default=21)
-    rounds = parser.parse_args().rounds
+    parser.add_argument("--twice", action="store_true", help="pre-norm returns both dx and dgx")
+    arguments = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
     rows, found = [], []
     for name, shape in cases.MAIN_SHAPES.items():
         for dtype in ("float32", "bfloat16"):
-            row = timing.interleave(timers(oracle.inputs(shape, cases.DTYPES[dtype])), rounds)
+            case = oracle.inputs(shape, cases.DTYPES[dtype])
+            row = timing.interleave(timers(case, arguments.twice), arguments.rounds)
             found.append(ratios(row))
             rows.append(
                 [f"{name} {shape}", dtype, *row.values(), *map("{:.2f}x".format, found[-1])]
