@@ -84,12 +84,15 @@ def _means(terms: Arrays, axes: Axes) -> dict[str, Array]:
     return dict(zip(terms, map(axes.per_element, totals), strict=True))
 
 
+def _rms_statistics(h: Array, options: Options, axes: Axes, t: Array) -> dict[str, Array]:
+    """rstd and the backward's mean, in one pass."""
+    means = _means({"hh": h * h, "th": t * h}, axes)
+    rstd = reciprocal_root(means["hh"] + options.epsilon)
+    return {"rstd": rstd, "mean_tn": means["th"] * rstd}
+
+
 def _statistics(h: Array, options: Options, axes: Axes, t: Array | None = None) -> dict[str, Array]:
-    """The forward's statistics in one pass; and with a t, the backward's means too."""
-    if options.norm == "rms":
-        means = _means({"hh": h * h} | ({} if t is None else {"th": t * h}), axes)
-        rstd = reciprocal_root(means["hh"] + options.epsilon)
-        return {"rstd": rstd} | ({} if t is None else {"mean_tn": means["th"] * rstd})
+    """The layer norm's statistics in one pass; and with a t, the backward's means too."""
     zero = jnp.zeros_like(h)
     terms = (zero + 1, h, zero, zero) + (() if t is None else (t, zero))
     _, high, low, squares, *of_t = _fold(_merge_moments, terms, axes)
@@ -210,7 +213,8 @@ def _backward(arrays: Arrays, options: Options) -> Arrays:
     if options.by_autodiff and _recomputes_statistics(arrays["x"], axes):
         arrays = _barrier(arrays, ("x", "gamma"), {})
         t = arrays["dy"].astype(axes.dtype) * axes.per_row(arrays["gamma"])
-        again = _statistics(h_past_a_barrier(arrays), options, axes, t)
+        statistics = _rms_statistics if options.norm == "rms" else _statistics
+        again = statistics(h_past_a_barrier(arrays), options, axes, t)
         arrays = _barrier(arrays, ("x", "gamma"), again)
         h = h_past_a_barrier(arrays)
     else:
