@@ -12,8 +12,9 @@ from tests.support.builds import ROOT, check, require
 pytestmark = pytest.mark.slow
 
 GRADIENT = """
-import importlib.resources, jax, jax.numpy as jnp, jax_deepnorm
+import importlib.metadata, importlib.resources, jax, jax.numpy as jnp, jax_deepnorm
 assert importlib.resources.files(jax_deepnorm).joinpath("py.typed").is_file()
+assert jax_deepnorm.__version__ == importlib.metadata.version("jax_deepnorm")
 first = lambda gx: jax_deepnorm.deep_norm(jnp.arange(4.0), gx, alpha=2, epsilon=0)[0]
 compiled = jax.jit(jax.grad(first)).lower(jnp.zeros(4)).compile()
 expected = jnp.array([0.134164, -0.178885, -0.044721, 0.089443])
