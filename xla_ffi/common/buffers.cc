@@ -4,11 +4,24 @@
 #include <cmath>
 #include <optional>
 #include <sstream>
+#include <utility>
 
 namespace deepnorm {
 namespace {
 
-using Dims = std::vector<int64_t>;
+// Decoding allocates nothing: on a call with one row, that would cost more than the kernel.
+using Dims = ffi::Span<const int64_t>;
+
+// The axes of another buffer, with the last one's size replaced.
+struct Shape {
+  Dims like;
+  int64_t last;
+
+  bool Matches(Dims dims) const {
+    return dims.size() == like.size() && dims.back() == last &&
+           std::equal(dims.begin(), dims.end() - 1, like.begin());
+  }
+};
 
 template <class... Parts>
 [[noreturn]] void Reject(const Parts&... parts) {
@@ -21,17 +34,23 @@ const char* Name(DType type) {
   return type == DType::kF32 ? "float32" : type == DType::kBF16 ? "bfloat16" : "float16";
 }
 
-std::string Text(const Dims& dims) {
+std::string Text(Dims dims) {
   std::string text;
   for (int64_t size : dims) text += (text.empty() ? "" : ", ") + std::to_string(size);
   return "[" + text + "]";
+}
+
+std::string Text(Shape shape) {
+  std::vector<int64_t> dims(shape.like.begin(), shape.like.end());
+  dims.back() = shape.last;
+  return Text(Dims(dims));
 }
 
 struct Array {
   std::string_view name;
   ffi::AnyBuffer buffer;
 
-  Dims dims() const { return {buffer.dimensions().begin(), buffer.dimensions().end()}; }
+  Dims dims() const { return buffer.dimensions(); }
 
   DType type() const {
     switch (buffer.element_type()) {
@@ -46,14 +65,14 @@ struct Array {
     }
   }
 
-  void* Shaped(const Dims& expected) const {
-    if (!(buffer.dimensions() == ffi::Span<const int64_t>(expected))) {
+  void* Shaped(Shape expected) const {
+    if (!expected.Matches(dims())) {
       Reject(name, " must have shape ", Text(expected), ", got ", Text(dims()));
     }
     return buffer.untyped_data();
   }
 
-  void* Data(const Dims& expected, DType expected_type) const {
+  void* Data(Shape expected, DType expected_type) const {
     void* data = Shaped(expected);
     if (type() != expected_type) {
       Reject(name, " must be ", Name(expected_type), ", got ", Name(type()));
@@ -61,18 +80,18 @@ struct Array {
     return data;
   }
 
-  float* Floats(const Dims& expected) const {
-    return static_cast<float*>(Data(expected, DType::kF32));
-  }
+  float* Floats(Shape expected) const { return static_cast<float*>(Data(expected, DType::kF32)); }
 };
 
-std::vector<std::string_view> Words(std::string_view text) {
-  std::vector<std::string_view> words;
+// Calls f(word, index) for each, and returns how many there are.
+template <class F>
+size_t ForEachWord(std::string_view text, F f) {
+  size_t count = 0;
   for (size_t begin = 0, end = 0; begin < text.size(); begin = end + 1) {
     end = std::min(text.find(' ', begin), text.size());
-    if (end > begin) words.push_back(text.substr(begin, end - begin));
+    if (end > begin) f(text.substr(begin, end - begin), count++);
   }
-  return words;
+  return count;
 }
 
 // A call's operands or its results. Each must be taken, so that no option is ever ignored.
@@ -80,16 +99,15 @@ class Named {
  public:
   void Add(std::string_view name, const ffi::AnyBuffer* buffer) {
     if (!buffer) Reject(name, " must be an array");
-    left_.push_back({name, *buffer});
+    if (count_ == kMostBuffers) RejectExtra(name);
+    left_[count_++].emplace(Array{name, *buffer});
   }
 
   std::optional<Array> TakeAny(std::string_view name) {
-    const auto found =
-        std::find_if(left_.begin(), left_.end(), [&](auto& a) { return a.name == name; });
-    if (found == left_.end()) return std::nullopt;
-    const Array array = *found;
-    left_.erase(found);
-    return array;
+    for (size_t i = 0; i < count_; ++i) {
+      if (left_[i] && left_[i]->name == name) return std::exchange(left_[i], std::nullopt);
+    }
+    return std::nullopt;
   }
 
   Array Take(std::string_view name) {
@@ -97,60 +115,67 @@ class Named {
     Reject(name, " must be among the buffers");
   }
 
-  float* AnyFloats(std::string_view name, const Dims& expected) {
+  float* AnyFloats(std::string_view name, Shape expected) {
     return static_cast<float*>(AnyData(name, expected, DType::kF32));
   }
 
-  void* AnyData(std::string_view name, const Dims& expected, DType type) {
+  void* AnyData(std::string_view name, Shape expected, DType type) {
     const auto array = TakeAny(name);
     return array ? array->Data(expected, type) : nullptr;
   }
 
   void CheckAllTaken() const {
-    if (!left_.empty())
-      Reject(left_[0].name,
-             " must not be among these buffers; is jax_deepnorm older than the program?");
+    for (const auto& array : left_) {
+      if (array) RejectExtra(array->name);
+    }
   }
 
  private:
-  std::vector<Array> left_;
+  static constexpr size_t kMostBuffers = 16;
+
+  [[noreturn]] static void RejectExtra(std::string_view name) {
+    Reject(name, " must not be among these buffers; is jax_deepnorm older than the program?");
+  }
+
+  std::optional<Array> left_[kMostBuffers];
+  size_t count_ = 0;
 };
 
 std::pair<Named, Named> ByName(const Buffers& buffers, std::string_view names) {
   const size_t arrow = names.find("->");
   if (arrow == names.npos) Reject("the buffers' names must have an arrow, got '", names, "'");
-  const auto in = Words(names.substr(0, arrow)), out = Words(names.substr(arrow + 2));
-  const size_t results = out.size() + buffers.extra_results;
-  if (buffers.operands.size() != in.size() || buffers.results.size() != results) {
-    Reject("expected ", in.size(), " operands and ", results, " results, got ",
+  const auto in = names.substr(0, arrow), out = names.substr(arrow + 2);
+  const auto count = [](std::string_view text) { return ForEachWord(text, [](auto, auto) {}); };
+  const size_t operands = count(in), results = count(out) + buffers.extra_results;
+  if (buffers.operands.size() != operands || buffers.results.size() != results) {
+    Reject("expected ", operands, " operands and ", results, " results, got ",
            buffers.operands.size(), " and ", buffers.results.size());
   }
   std::pair<Named, Named> named;
-  for (size_t i = 0; i < in.size(); ++i) {
+  ForEachWord(in, [&](std::string_view name, size_t i) {
     const auto buffer = buffers.operands.get<ffi::AnyBuffer>(i);
-    named.first.Add(in[i], buffer.has_value() ? &*buffer : nullptr);
-  }
-  for (size_t i = 0; i < out.size(); ++i) {
+    named.first.Add(name, buffer.has_value() ? &*buffer : nullptr);
+  });
+  ForEachWord(out, [&](std::string_view name, size_t i) {
     auto buffer = buffers.results.get<ffi::AnyBuffer>(i);
-    named.second.Add(out[i], buffer.has_value() ? &**buffer : nullptr);
-  }
+    named.second.Add(name, buffer.has_value() ? &**buffer : nullptr);
+  });
   return named;
 }
 
 struct Shapes {
-  Dims activation, parameter, statistic;
+  Shape activation, parameter, statistic;
 };
 
 // Sizes come from the buffers, never from attributes: the partitioner shrinks shapes after
 // lowering. x is [leading axes..., rows, width] and gamma [leading axes..., width]. Each of gamma's
 // leading axes divides x's; the rows are dealt to the groups in equal runs, in memory order.
 Shapes Describe(Call& call, const Array& x, const Array& gx, const Array& gamma, float alpha) {
-  Shapes shapes{x.dims(), gamma.dims(), x.dims()};
-  const Dims &a = shapes.activation, &p = shapes.parameter;
+  const Dims a = x.dims(), p = gamma.dims();
   const auto fits = [](int64_t parameter, int64_t size) {
     return parameter > 0 && size % parameter == 0;
   };
-  if (p.empty() || a.size() != p.size() + 1 || a.back() != p.back() ||
+  if (p.size() == 0 || a.size() != p.size() + 1 || a.back() != p.back() ||
       !std::equal(p.begin(), p.end() - 1, a.begin(), fits)) {
     Reject(x.name, " must be [groups..., rows, width] and gamma [groups..., width], got ", Text(a),
            " and ", Text(p));
@@ -158,7 +183,6 @@ Shapes Describe(Call& call, const Array& x, const Array& gx, const Array& gamma,
   const int64_t elements = x.buffer.element_count(), parameters = gamma.buffer.element_count();
   if (elements == 0) Reject(x.name, " must not be empty, got shape ", Text(a));
   if (!std::isfinite(alpha)) Reject("alpha must be finite, got ", alpha);
-  shapes.statistic.back() = 1;
   call = {parameters / p.back(),
           elements / parameters,
           p.back(),
@@ -166,7 +190,7 @@ Shapes Describe(Call& call, const Array& x, const Array& gx, const Array& gamma,
           gx.type(),
           gamma.type(),
           alpha};
-  return shapes;
+  return {{a, a.back()}, {p, p.back()}, {a, 1}};
 }
 
 Block DecodeBlock(Named& operands, const Shapes& shapes, BlockAttributes attributes) {
@@ -177,12 +201,10 @@ Block DecodeBlock(Named& operands, const Shapes& shapes, BlockAttributes attribu
   block.gain = attributes.gain, block.threshold = attributes.threshold;
   if (!std::isfinite(block.gain)) Reject("gain must be finite, got ", block.gain);
   if (const auto keys = operands.TakeAny("row_key")) {
-    Dims dims = shapes.statistic;
-    dims.back() = 3;
     if (keys->buffer.element_type() != ffi::U32) {
       Reject("row_key must be uint32, got ", keys->buffer.element_type());
     }
-    block.row_keys = static_cast<const uint32_t*>(keys->Shaped(dims));
+    block.row_keys = static_cast<const uint32_t*>(keys->Shaped({shapes.statistic.like, 3}));
   }
   if (block.row_keys ? block.threshold < 1 || block.threshold > 65536 : block.threshold != 0) {
     Reject("threshold must be from 1 to 65536 with a row_key, and 0 without; got ",
