@@ -1,6 +1,8 @@
 """Side-by-side timing on a noisy machine."""
 
 import dataclasses
+import itertools
+import math
 import os
 import pathlib
 import platform
@@ -16,6 +18,23 @@ Timer = Callable[[int], float]
 
 
 @dataclasses.dataclass(frozen=True)
+class Ratio:
+    samples: list[float]  # Of two times that were taken side by side, in each round.
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.samples)
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """The sign test's 95% confidence interval for the median. It takes at least six rounds."""
+        ordered, count = sorted(self.samples), len(self.samples)
+        tails = itertools.accumulate(math.comb(count, k) / 2**count for k in range(count))
+        rank = sum(tail <= 0.025 for tail in tails)
+        return (ordered[rank - 1], ordered[-rank]) if rank else (0, math.inf)
+
+
+@dataclasses.dataclass(frozen=True)
 class Timing:
     samples: list[float]  # One for each round.
 
@@ -28,6 +47,9 @@ class Timing:
         """Half the interquartile range, as a fraction of the median."""
         low, _, high = statistics.quantiles(self.samples, method="inclusive")
         return (high - low) / 2 / self.median
+
+    def over(self, other: "Timing") -> Ratio:
+        return Ratio([a / b for a, b in zip(self.samples, other.samples, strict=True)])
 
     def __str__(self) -> str:
         return f"{float(f'{self.median * 1e3:.3g}'):g} ±{self.spread:.0%}"
@@ -71,4 +93,5 @@ def processor() -> str:
         name = "".join(
             re.findall(r"model name\s*: (.*)", pathlib.Path("/proc/cpuinfo").read_text())[:1]
         )
-    return f"{name or platform.machine()}, {os.cpu_count()} cores"
+    allocator = "memory kept" if "MALLOC_TRIM_THRESHOLD_" in os.environ else "default allocator"
+    return f"{name or platform.machine()}, {os.cpu_count()} cores, {allocator}"

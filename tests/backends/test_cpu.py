@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from benchmarks import threads
 from jax_deepnorm import backends
 from tests.support import block, harness, oracle
 from tests.support.oracle import BF16, F32
@@ -37,12 +38,20 @@ def digest():
 def test_the_same_bits_on_every_run_and_for_any_number_of_threads():
     script = """
         import os, sys
-        os.sched_setaffinity(0, [int(sys.argv[1])])  # XLA sizes its pool by this.
+        os.sched_setaffinity(0, [int(sys.argv[1])])
         from tests.backends.test_cpu import digest
         print(digest())
     """
-    one_thread = harness.python(script, min(os.sched_getaffinity(0))).strip()
-    assert {digest() for _ in range(3)} == {one_thread}
+    core = min(os.sched_getaffinity(0))
+    # XLA's pool has a thread for each core, or for each device if those are more.
+    forced = {harness.python(script, core, JAX_NUM_CPU_DEVICES=n).strip() for n in (1, 64)}
+    assert len(forced | {digest() for _ in range(3)}) == 1
+
+
+@pytest.mark.parametrize("itemsize", [2, 4])
+def test_the_split_of_a_large_call_keeps_64_threads_busy(itemsize):
+    one, many = (threads.longest_path((8192, 4096), itemsize, count) for count in (1, 64))
+    assert 0.8 * 64 < one / many <= 64
 
 
 @pytest.mark.parametrize("isa", harness.instruction_sets()[1:])

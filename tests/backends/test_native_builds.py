@@ -59,6 +59,12 @@ def test_cpu(variant, isa):
     check_cpu(build(variant, "driver") / "driver", isa=isa, JAX_DEEPNORM_CPU_ISA=isa)
 
 
+@pytest.mark.parametrize("variant", ["address", "thread"])
+def test_cpu_with_the_most_tasks_on_many_threads(variant):
+    with driver.running(build(variant, "driver") / "driver", "cpu") as cpu:
+        cpu.check((1, 8200, 1024), threads=100)
+
+
 def test_cpu_on_arm():
     """Building the driver also compiles the Ascend launch path for aarch64."""
     program = build("aarch64", "driver", "cpu_handlers", "ascend_handlers") / "driver"

@@ -230,7 +230,7 @@ def test_rounds_once_to_nearest_even_and_keeps_nan(implementation, dtype):
     odd_nans = np.uint32([0x7FFFFFFF, 0xFFFFFFFF, 0x7FC00001]).view(F32)
     edges = np.float32([65519, 65520, 1e30, 3.4e38, np.inf, -np.inf])
     beta = np.concatenate([values, ties, *(np.nextafter(ties, F32.type(s)) for s in (9e9, -9e9))])
-    beta = np.concatenate([beta, edges, odd_nans])
+    beta = np.concatenate([edges, odd_nans, beta, edges, odd_nans])  # A row's end has other code.
 
     def function(x, beta):
         return deep_norm(x, x, None, beta, alpha=1, implementation=implementation)

@@ -1,4 +1,4 @@
-add_library(cpu STATIC dispatch.cc launch.cc)
+add_library(cpu STATIC dispatch.cc launch.cc split.cc)
 target_link_libraries(cpu PUBLIC common)
 
 function(add_cpu_kernels isa)

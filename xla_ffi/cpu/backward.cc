@@ -28,20 +28,19 @@ DEEPNORM_PASS void SumRows(const Backward& call, Tile tile, Source source, Scrat
   const float* gamma = Row<float>(call.gamma, tile.group, width);
   float *dbeta = sums.to[kDbeta], *dgamma = sums.to[kDgamma];
   if (kBothSums && !(dbeta && dgamma)) __builtin_unreachable();  // Spares the loop two branches.
+  const NextTile<X> next(call, call.dy, tile);
   for (int64_t r = 0; r < tile.count; ++r) {
     const X* dy_row = Row<X>(call.dy, tile.first + r, width);
     const auto normalised = source(r);
-    const auto prefetch = Prefetcher<X>(call, call.dy, tile, r);
     float *n_row = scratch.n + r * tile.stride, *t_row = scratch.t + r * tile.stride;
-    const Sums along =
-        SumAlongRow(width, [=](int64_t i, auto lanes, Floats& sum_t, Floats& sum_tn) {
+    const Sums along = SumAlongRow(
+        width, next.Prefetcher(r), [=](int64_t i, auto lanes, Floats& sum_t, Floats& sum_tn) {
           const Floats n = ZeroPastEnd(normalised(i, lanes), lanes);
           const Floats dy = Load(dy_row + i, lanes), t = dy * Load(gamma + i, lanes);
           Store(n_row + i, n);
           Store(t_row + i, t);
           Add(dbeta, i, lanes, dy);
           AddProduct(dgamma, i, lanes, dy, n);
-          prefetch(i);
           sum_t += t;
           sum_tn = MulAdd(t, n, sum_tn);
         });
@@ -76,13 +75,12 @@ inline auto SumGradient(Tile tile, int64_t r, const Scratch& scratch) {
 // Puts the whole of h's gradient in t's place, so that the later passes need not know of dh.
 template <class X>
 DEEPNORM_PASS void AddCotangentOfSum(const Backward& call, Tile tile, Scratch& scratch) {
+  const NextTile<X> next(call, call.dh, tile);
   for (int64_t r = 0; r < tile.count; ++r) {
     const auto through_the_norm = SumGradient(tile, r, scratch);
-    const auto prefetch = Prefetcher<X>(call, call.dh, tile, r);
     const X* dh = Row<X>(call.dh, tile.first + r, call.width);
     float* t = scratch.t + r * tile.stride;
-    ForEachVector(call.width, false, [=](int64_t i, auto lanes) {
-      prefetch(i);
+    ForEachVector(call.width, next.Prefetcher(r), [=](int64_t i, auto lanes) {
       Store(t + i, through_the_norm(i) + Load(dh + i, lanes));
     });
     scratch.rows[r] = {0, 0, 1};
@@ -100,15 +98,13 @@ Residual<X, Gx, kKind> ResidualOf(const Backward& call, Tile tile, int64_t r,
 template <class X, class Gx, Kind kKind>
 DEEPNORM_PASS void AddToDbias(const Backward& call, Tile tile, const Scratch& scratch,
                               float* dbias) {
+  const NextTile<Gx> next(call, call.gx, tile);
   for (int64_t r = 0; r < tile.count; ++r) {
     const auto residual = ResidualOf<X, Gx, kKind>(call, tile, r, scratch);
     const auto dh = SumGradient(tile, r, scratch);
-    const auto prefetch = Prefetcher<Gx>(call, call.gx, tile, r);
-    ForEachValue(
-        call.width, false, [=](int64_t i) { return prefetch(i), dh(i); },
-        [=](int64_t i, auto lanes, Floats value) {
-          Add(dbias, i, lanes, residual.BranchGradient(value, i, lanes));
-        });
+    ForEachVector(call.width, next.Prefetcher(r), [=](int64_t i, auto lanes) {
+      Add(dbias, i, lanes, residual.BranchGradient(dh(i), i, lanes));
+    });
   }
 }
 
@@ -118,7 +114,7 @@ DEEPNORM_PASS void AddToFactors(const Backward& call, Tile tile, const Scratch& 
   for (int64_t r = 0; r < tile.count; ++r) {
     const auto residual = ResidualOf<X, Gx, Kind::kAny>(call, tile, r, scratch);
     const auto dh = SumGradient(tile, r, scratch);
-    ForEachVector(call.width, false, [=](int64_t i, auto lanes) {
+    ForEachVector(call.width, kNoPrefetch, [=](int64_t i, auto lanes) {
       if (dalphas) AddProduct(dalphas, i, lanes, dh(i), Load(residual.x + i, lanes));
       if (dscale) AddProduct(dscale, i, lanes, dh(i), residual.Unscaled(i, lanes));
     });
@@ -131,21 +127,25 @@ DEEPNORM_PASS void StoreGradients(const Backward& call, Tile tile, const void* s
                                   const Scratch& scratch) {
   const int64_t width = call.width;
   const bool streamed = ShouldStream<X>(call, 5, call.dx) && ShouldStream<Gx>(call, 5, call.dgx);
+  const NextTile<X> next_x(call, stream_to_prefetch, tile);
+  const NextTile<Gx> next_gx(call, call.dbias ? nullptr : call.gx, tile);
   for (int64_t r = 0; r < tile.count; ++r) {
     const auto residual = ResidualOf<X, Gx, kKind>(call, tile, r, scratch);
     const auto dh = SumGradient(tile, r, scratch);
     X* dx = call.dx ? Row<X>(call.dx, tile.first + r, width) : nullptr;
     Gx* dgx = Row<Gx>(call.dgx, tile.first + r, width);
-    const auto prefetch_x = Prefetcher<X>(call, stream_to_prefetch, tile, r);
-    const auto prefetch_gx = Prefetcher<Gx>(call, call.dbias ? nullptr : call.gx, tile, r);
-    ForEachValue(
-        width, streamed, [=](int64_t i) { return prefetch_x(i), prefetch_gx(i), dh(i); },
-        [=](int64_t i, auto lanes, Floats value) {
-          if (dx) Store(dx + i, value * residual.Alpha(i, lanes), lanes);
-        },
-        [=](int64_t i, auto lanes, Floats value) {
-          Store(dgx + i, residual.BranchGradient(value, i, lanes), lanes);
-        });
+    const auto prefetch = [x = next_x.Prefetcher(r), gx = next_gx.Prefetcher(r)](int64_t i) {
+      x(i), gx(i);
+    };
+    const auto of_x = [=](Floats value, int64_t i, auto lanes) {
+      return value * residual.Alpha(i, lanes);
+    };
+    const auto of_gx = [=](Floats value, int64_t i, auto lanes) {
+      return residual.BranchGradient(value, i, lanes);
+    };
+    WriteRow(
+        width, streamed, prefetch, [=](int64_t i, auto) { return dh(i); }, OutputTo(dx, of_x),
+        OutputTo(dgx, of_gx));
   }
 }
 
@@ -213,7 +213,7 @@ void RunBackward(const Backward& call, RowRange rows, float* memory, ColumnSums 
   Scratch scratch(call, memory);
   if (call.y) {
     const auto inverse = InverseGamma(call, rows.group);
-    ForEachVector(call.width, false, [=](int64_t i, auto lanes) {
+    ForEachVector(call.width, kNoPrefetch, [=](int64_t i, auto lanes) {
       Store(scratch.inverse_gamma + i, inverse(i, lanes));
     });
   }

@@ -1,5 +1,5 @@
 // The backward of a few very wide rows, which reads them twice: see kMinWidthByColumns in
-// launch.cc.
+// split.cc.
 #include "cpu/gradients.h"
 #include "cpu/kernels.h"
 
@@ -27,8 +27,8 @@ DEEPNORM_PASS RowMeans MeansOfRow(const Backward& call, int64_t row, Source sour
   const X* dy = Row<X>(call.dy, row, call.width);
   const float* gamma = Row<float>(call.gamma, row / call.rows, call.width);
   const auto normalised = source(row);
-  const Sums sums =
-      SumAlongRow(call.width, [=](int64_t i, auto lanes, Floats& sum_t, Floats& sum_tn) {
+  const Sums sums = SumAlongRow(
+      call.width, kNoPrefetch, [=](int64_t i, auto lanes, Floats& sum_t, Floats& sum_tn) {
         const Floats t = Load(dy + i, lanes) * Load(gamma + i, lanes);
         sum_t += t;
         sum_tn = MulAdd(t, ZeroPastEnd(normalised(i, lanes), lanes), sum_tn);
@@ -55,7 +55,7 @@ DEEPNORM_PASS void BackwardColumns(const Backward& call, ColumnRange columns, So
     const auto normalised = source(row);
     const float rstd = call.rstd[row], offset = means[row].t;
     const Floats slope = Splat(-means[row].tn);
-    ForEachVector(count, false, [=](int64_t i, auto lanes) {
+    ForEachVector(count, kNoPrefetch, [=](int64_t i, auto lanes) {
       i += columns.begin;
       const Floats n = normalised(i, lanes), dy = Load(dy_row + i, lanes);
       const Floats dh = MulAdd(n, slope, dy * Load(gamma + i, lanes) - offset) * rstd;

@@ -53,9 +53,7 @@ inline Vector Zip(Vector a, Vector b) {
   return Zip<kHalf>(a, b, std::make_index_sequence<sizeof(a) / sizeof(a[0])>{});
 }
 
-// A vector of counters gives this many columns.
-constexpr int64_t kMaskStep = 4 * kLanes;
-
+// A vector of counters gives a step's columns.
 template <int N>
 inline void FillMaskSteps(const Words (&keys)[3], Words& counters, Words row, Shorts last_dropped,
                           float* to) {
@@ -64,7 +62,7 @@ inline void FillMaskSteps(const Words (&keys)[3], Words& counters, Words row, Sh
   for (int n = 0; n < N; ++n) a[n] = counters, b[n] = row, counters += kLanes;
   Threefry(keys, a, b);
 #pragma GCC unroll 4
-  for (int n = 0; n < N; ++n, to += kMaskStep) {
+  for (int n = 0; n < N; ++n, to += kStep) {
     const auto first = Words(Shorts(a[n]) <= last_dropped),
                second = Words(Shorts(b[n]) <= last_dropped);
     const auto low = Shorts(Zip<0>(first, second)), high = Shorts(Zip<1>(first, second));
@@ -89,20 +87,20 @@ inline void FillMask(const Call& call, int64_t row, float* mask, F prefetch) {
   const int64_t width = call.width;
   int64_t i = 0;
   const auto fill = [&](auto steps) {
-    for (int64_t j = i; j < i + steps * kMaskStep && j < width; j += 16) prefetch(j);
+    for (int64_t j = i; j < i + steps * kStep && j < width; j += kStep) prefetch(j);
     FillMaskSteps<steps>(keys, counters, number, last_dropped, mask + i);
-    i += steps * kMaskStep;
+    i += steps * kStep;
   };
-  while (width - i > 3 * kMaskStep) fill(std::integral_constant<int, 4>{});
-  if (width - i > kMaskStep) fill(std::integral_constant<int, 2>{});
+  while (width - i > 3 * kStep) fill(std::integral_constant<int, 4>{});
+  if (width - i > kStep) fill(std::integral_constant<int, 2>{});
   if (width - i > 0) fill(std::integral_constant<int, 1>{});
 }
 
 template <class X>
 DEEPNORM_PASS void FillMasks(const Call& call, Tile tile, const void* to_prefetch, float* masks) {
+  const NextTile<X> next(call, to_prefetch, tile);
   for (int64_t r = 0; r < tile.count; ++r) {
-    FillMask(call, tile.first + r, masks + r * tile.stride,
-             Prefetcher<X>(call, to_prefetch, tile, r));
+    FillMask(call, tile.first + r, masks + r * tile.stride, next.Prefetcher(r));
   }
 }
 

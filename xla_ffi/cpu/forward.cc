@@ -16,12 +16,13 @@ DEEPNORM_PASS void FormSums(const Forward& call, Tile tile, const float* masks, 
     const Residual<X, Gx, kKind> residual(call, tile.group, tile.first + r,
                                           masks + r * tile.stride);
     float* h = scratch + r * tile.stride;
-    const Sums sums = SumAlongRow(call.width, [=](int64_t i, auto lanes, Floats& sum, Floats&) {
-      const Floats exact = residual(i, lanes);
-      const Floats value = kRounds ? Widen(Narrow(exact, X{}), X{}) : exact;
-      Store(h + i, value);
-      sum += value;
-    });
+    const Sums sums =
+        SumAlongRow(call.width, kNoPrefetch, [=](int64_t i, auto lanes, Floats& sum, Floats&) {
+          const Floats exact = residual(i, lanes);
+          const Floats value = kRounds ? Widen(Narrow(exact, X{}), X{}) : exact;
+          Store(h + i, value);
+          sum += value;
+        });
     means[r] = static_cast<float>(sums.first * per_element);
   }
 }
@@ -37,17 +38,16 @@ DEEPNORM_PASS void FindStatistics(const Forward& call, Tile tile, const void* to
                                   const float* scratch, const float* centres) {
   const double per_element = 1.0 / call.width;
   float *mean = call.mean + tile.first, *rstd = call.rstd + tile.first;
+  const NextTile<X> next(call, to_prefetch, tile);
   for (int64_t r = 0; r < tile.count; ++r) {
     const float* h = scratch + r * tile.stride;
     const float centre = centres[r];
-    const auto prefetch = Prefetcher<X>(call, to_prefetch, tile, r);
-    const Sums sums =
-        SumAlongRow(call.width, [=](int64_t i, auto lanes, Floats& sum, Floats& square) {
-          const Floats c = ZeroPastEnd(Load(h + i) - centre, lanes);
-          prefetch(i);
-          sum += c;
-          square = MulAdd(c, c, square);
-        });
+    const Sums sums = SumAlongRow(call.width, next.Prefetcher(r),
+                                  [=](int64_t i, auto lanes, Floats& sum, Floats& square) {
+                                    const Floats c = ZeroPastEnd(Load(h + i) - centre, lanes);
+                                    sum += c;
+                                    square = MulAdd(c, c, square);
+                                  });
     const double shift = sums.first * per_element;
     const double variance = sums.second * per_element - shift * shift;
     mean[r] = static_cast<float>(centre + shift);
@@ -59,14 +59,14 @@ template <class X>
 DEEPNORM_PASS void FindRootMeanSquares(const Forward& call, Tile tile, const void* to_prefetch,
                                        const float* scratch) {
   const double per_element = 1.0 / call.width;
+  const NextTile<X> next(call, to_prefetch, tile);
   for (int64_t r = 0; r < tile.count; ++r) {
     const float* h = scratch + r * tile.stride;
-    const auto prefetch = Prefetcher<X>(call, to_prefetch, tile, r);
-    const Sums sums = SumAlongRow(call.width, [=](int64_t i, auto lanes, Floats& square, Floats&) {
-      const Floats value = ZeroPastEnd(Load(h + i), lanes);
-      prefetch(i);
-      square = MulAdd(value, value, square);
-    });
+    const Sums sums = SumAlongRow(call.width, next.Prefetcher(r),
+                                  [=](int64_t i, auto lanes, Floats& square, Floats&) {
+                                    const Floats value = ZeroPastEnd(Load(h + i), lanes);
+                                    square = MulAdd(value, value, square);
+                                  });
     call.rstd[tile.first + r] =
         ReciprocalRoot(static_cast<float>(sums.first * per_element) + call.epsilon);
   }
@@ -78,8 +78,9 @@ DEEPNORM_PASS void StoreSums(const Forward& call, Tile tile, const float* scratc
   for (int64_t r = 0; r < tile.count; ++r) {
     const float* from = scratch + r * tile.stride;
     X* h = Row<X>(call.h, tile.first + r, call.width);
-    ForEachVector(call.width, streamed,
-                  [=](int64_t i, auto lanes) { Store(h + i, Load(from + i), lanes); });
+    WriteRow(
+        call.width, streamed, kNoPrefetch, [=](int64_t i, auto) { return Load(from + i); },
+        OutputTo(h));
   }
 }
 
@@ -89,16 +90,16 @@ DEEPNORM_PASS void StoreOutput(const Forward& call, Tile tile, const float* scra
   const float* gamma = Row<float>(call.gamma, tile.group, width);
   const float* beta = Row<float>(call.beta, tile.group, width);
   const bool streamed = ShouldStream<X>(call, 3, call.y);
+  const NextTile<Gx> next(call, call.gx, tile);
   for (int64_t r = 0; r < tile.count; ++r) {
     const float* h = scratch + r * tile.stride;
     X* y = Row<X>(call.y, tile.first + r, width);
     const float mean = call.rms ? 0 : call.mean[tile.first + r], rstd = call.rstd[tile.first + r];
-    const auto prefetch = Prefetcher<Gx>(call, call.gx, tile, r);
-    ForEachVector(width, streamed, [=](int64_t i, auto lanes) {
-      prefetch(i);
+    const auto output = [=](int64_t i, auto lanes) {
       const Floats n = (Load(h + i) - mean) * rstd;
-      Store(y + i, MulAdd(n, Load(gamma + i, lanes), Load(beta + i, lanes)), lanes);
-    });
+      return MulAdd(n, Load(gamma + i, lanes), Load(beta + i, lanes));
+    };
+    WriteRow(width, streamed, next.Prefetcher(r), output, OutputTo(y));
   }
 }
 

@@ -5,57 +5,51 @@
 namespace deepnorm {
 namespace {
 
-// Handlers run on the pool's own threads, so waiting for it could deadlock. This thread works too,
-// and whichever thread finishes the last task completes the future.
+// Handlers run on the pool's own threads, so waiting for a queued helper could deadlock. This
+// thread takes every task that is left, and waits only for those that are already running.
 template <class Decode>
-ffi::Future Run(ffi::ThreadPool& pool, Decode decode) {
-  ffi::Promise promise;
-  ffi::Future future(promise);
-  std::shared_ptr<cpu::Job> job;
-  const ffi::Error error = Guarded([&] {
+ffi::Error Run(ffi::ThreadPool& pool, Decode decode) {
+  return Guarded([&] {
     const auto call = decode();
     CheckOwnKernelTypes(call);
-    job = std::make_shared<cpu::Job>(call, pool.num_threads());
-  });
-  if (error.failure()) {
-    promise.SetError(error);
-    return future;
-  }
-  try {
-    for (int64_t worker = 1; worker < job->workers(); ++worker) {
-      pool.Schedule([job, promise, worker]() mutable {
-        if (job->Work(worker)) promise.SetAvailable();
-      });
+    if (cpu::Split(call).tasks == 1) {
+      cpu::Job::Spare spare;
+      return cpu::Job(call, 1, &spare).Work(0);
     }
-  } catch (const std::bad_alloc&) {
-    // The workers that did start share all the tasks.
-  }
-  if (job->Work(0)) promise.SetAvailable();
-  return future;
+    const auto job = std::make_shared<cpu::Job>(call, pool.num_threads());
+    try {
+      for (int64_t worker = 1; job->HasWorkFor(worker); ++worker)
+        pool.Schedule([job, worker] { job->Work(worker); });
+    } catch (const std::bad_alloc&) {
+      // The workers that did start share all the tasks.
+    }
+    job->Work(0);
+    job->Wait();
+  });
 }
 
-ffi::Future RunForward(ffi::RemainingArgs operands, ffi::RemainingRets results, float alpha,
-                       float epsilon, ffi::ThreadPool pool) {
+ffi::Error RunForward(ffi::RemainingArgs operands, ffi::RemainingRets results, float alpha,
+                      float epsilon, ffi::ThreadPool pool) {
   return Run(pool, [&] { return DecodeForward({operands, results}, alpha, epsilon); });
 }
 
 template <auto kDecode>
-ffi::Future RunBackward(ffi::RemainingArgs operands, ffi::RemainingRets results, float alpha,
-                        ffi::ThreadPool pool) {
+ffi::Error RunBackward(ffi::RemainingArgs operands, ffi::RemainingRets results, float alpha,
+                       ffi::ThreadPool pool) {
   return Run(pool, [&] { return kDecode({operands, results}, alpha); });
 }
 
-ffi::Future RunBlockForward(ffi::RemainingArgs operands, ffi::RemainingRets results, float alpha,
-                            std::string_view buffers, float gain, int32_t threshold, float epsilon,
-                            ffi::ThreadPool pool) {
+ffi::Error RunBlockForward(ffi::RemainingArgs operands, ffi::RemainingRets results, float alpha,
+                           std::string_view buffers, float gain, int32_t threshold, float epsilon,
+                           ffi::ThreadPool pool) {
   return Run(pool, [&] {
     return DecodeBlockForward({operands, results}, alpha, epsilon, {buffers, gain, threshold});
   });
 }
 
-ffi::Future RunBlockBackward(ffi::RemainingArgs operands, ffi::RemainingRets results, float alpha,
-                             std::string_view buffers, float gain, int32_t threshold,
-                             ffi::ThreadPool pool) {
+ffi::Error RunBlockBackward(ffi::RemainingArgs operands, ffi::RemainingRets results, float alpha,
+                            std::string_view buffers, float gain, int32_t threshold,
+                            ffi::ThreadPool pool) {
   return Run(pool, [&] {
     return DecodeBlockBackward({operands, results}, alpha, {buffers, gain, threshold});
   });

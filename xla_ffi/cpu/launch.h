@@ -1,5 +1,4 @@
-// Splits one call into tasks that any number of threads can share. No thread waits for one
-// that has not started.
+// Runs one call's tasks on any number of threads. No thread waits for a task that has not started.
 #pragma once
 
 #include <atomic>
@@ -9,6 +8,7 @@
 
 #include "common/calls.h"
 #include "cpu/dispatch.h"
+#include "cpu/split.h"
 
 namespace deepnorm::cpu {
 
@@ -16,41 +16,53 @@ namespace deepnorm::cpu {
 // have the same bits for any number of threads.
 class Job {
  public:
-  // These allocate all that the job needs, and throw std::bad_alloc if they cannot.
-  Job(const Forward& call, int64_t threads);
-  Job(const Backward& call, int64_t threads);
+  // Room for the scratch of a small call, which is quicker to run than to allocate for.
+  struct Spare {
+    alignas(64) float floats[10 * kTileElements];
+  };
 
-  // How many threads can usefully call Work: at least one.
-  int64_t workers() const { return workers_; }
+  // These allocate all that does not fit in `spare`, and throw std::bad_alloc if they cannot.
+  Job(const Forward& call, int64_t threads, Spare* spare = nullptr);
+  Job(const Backward& call, int64_t threads, Spare* spare = nullptr);
 
-  // Runs tasks until none is left. Returns true to the one caller that completed the job; a caller
-  // that arrives later touches none of the call's buffers. `worker` is unique and below workers().
-  bool Work(int64_t worker) noexcept;
+  // Whether to wake this worker, after those before it. Each takes time to wake, and meanwhile the
+  // others use up the tasks.
+  bool HasWorkFor(int64_t worker) const {
+    return worker < workers_ && worker < split_.tasks - tasks_finished_;
+  }
+
+  // Runs tasks until none is left to start. A caller that arrives after that touches none of the
+  // call's buffers. `worker` is unique, and is 0 or has passed HasWorkFor.
+  void Work(int64_t worker) noexcept;
+
+  // After Work, waits for the tasks that other threads are still running.
+  void Wait() const noexcept;
 
  private:
   struct Free {
     void operator()(float* memory) const { std::free(memory); }
   };
 
-  void Plan(const Call& call, int64_t threads, int64_t slices_per_group);
-  void Allocate(const Call& call, int64_t scratch_lines, int64_t partial_lines);
+  void Allocate(const Call& call, int64_t scratch_lines, int64_t partial_lines, Spare* spare);
   RowRange Rows(const Call& call, int64_t slice) const;
   float* PartialSums(int64_t slice, int64_t width) const;
-  void RunSlice(int64_t slice, float* scratch) const;
-  void RunTask(int64_t task, float* scratch);
-  void AddPartialSums(const Backward& call) const;
+  void FindRowMeans();
+  void RunSlice(int64_t slice, float* scratch);
+  void MergePartialSums(const Backward& call, int64_t slice);
 
   const Kernels& kernels_ = SelectedKernels();
-  std::variant<Forward, Backward> call_;
-  // A slice is a range of one group's rows or columns, and a task a range of slices.
-  int64_t slices_per_group_, slices_, tasks_, workers_, scratch_floats_ = 0;
-  // Slices of columns come after one more task for each row, which finds its means.
-  int64_t row_tasks_ = 0;
+  const std::variant<Forward, Backward> call_;
+  const Split split_;
+  const int64_t workers_;
+  int64_t scratch_floats_ = 0;
   ColumnSums sums_{};  // The call's own, for its first group.
   int64_t sum_count_ = 0;
   RowMeans row_means_[kRowsPerBlock];
-  std::unique_ptr<float[], Free> memory_;  // Each worker's scratch, then each slice's partial sums.
-  std::atomic<int64_t> started_{0}, finished_{0};
+  std::unique_ptr<float[], Free> allocated_;
+  float* memory_ = nullptr;  // Each worker's scratch, then each slice's partial sums.
+  std::atomic<int64_t> rows_started_{0}, rows_finished_{0}, tasks_finished_{0};
+  std::atomic<bool> claimed_[kMaxTasks]{};
+  std::atomic<bool> half_ready_[kMaxTasks]{};  // Of a pair of partial sums, by its second slice.
 };
 
 }  // namespace deepnorm::cpu

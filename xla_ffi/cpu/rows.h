@@ -49,6 +49,18 @@ inline void Store(T* to, Floats v, Streamed) {
   Stream(to, Narrow(v, T{}));
 }
 
+template <class T, class Lanes>
+inline void StorePair(T* to, Floats first, Floats second, Lanes lanes) {
+  Store(to, first, lanes), Store(to + kLanes, second, lanes);
+}
+
+#if defined(DEEPNORM_NARROWS_PAIRS)
+template <class Lanes>
+inline void StorePair(BF16* to, Floats first, Floats second, Lanes lanes) {
+  Store(reinterpret_cast<float*>(to), NarrowPair(first, second, BF16{}), lanes);
+}
+#endif
+
 inline Floats ZeroPastEnd(Floats v, Whole) { return v; }
 inline Floats ZeroPastEnd(Floats v, Tail lanes) {
   Ints index;
@@ -56,35 +68,75 @@ inline Floats ZeroPastEnd(Floats v, Tail lanes) {
   return index < static_cast<int32_t>(lanes.count) ? v : Floats{};
 }
 
-// Calls f(column, lanes) for each vector of a row. A streamed row is whole cache lines.
-template <class F>
-inline void ForEachVector(int64_t width, bool streamed, F f) {
-  int64_t i = 0;
-  for (; streamed && i < width; i += kLanes) f(i, Streamed{});
-  for (; i + 2 * kLanes <= width; i += 2 * kLanes) f(i, Whole{}), f(i + kLanes, Whole{});
-  if (i + kLanes <= width) f(i, Whole{}), i += kLanes;
+// The loops take this many columns at a time, and call prefetch(column) once for each such step.
+constexpr int64_t kStep = 4 * kLanes;
+
+inline constexpr auto kNoPrefetch = [](int64_t) {};
+
+// Calls f(column, lanes) for each vector from column i on, which is less than a step from the end.
+template <class Prefetch, class F>
+inline void ForTheRest(int64_t i, int64_t width, Prefetch prefetch, F f) {
+  if (i == width) return;
+  prefetch(i);
+  for (; i + kLanes <= width; i += kLanes) f(i, Whole{});
   if (i < width) f(i, Tail{width - i});
 }
 
-// Calls each use(column, lanes, value) with make(column). One use has four vectors in a row,
-// because streaming stores are several times slower if others come between those of a cache line.
-template <class Make, class... Uses>
-inline void ForEachValue(int64_t width, bool streamed, Make make, Uses... uses) {
+// Calls f(column, lanes) for each vector of a row.
+template <class Prefetch, class F>
+inline void ForEachVector(int64_t width, Prefetch prefetch, F f) {
   int64_t i = 0;
-  const auto by_fours = [&](auto lanes) {
-    for (; i + 4 * kLanes <= width; i += 4 * kLanes) {
+  for (; i + kStep <= width; i += kStep) {
+    prefetch(i);
+    f(i, Whole{}), f(i + kLanes, Whole{}), f(i + 2 * kLanes, Whole{}), f(i + 3 * kLanes, Whole{});
+  }
+  ForTheRest(i, width, prefetch, f);
+}
+
+// A row to write, unless it is null, and what to make of a value first.
+template <class T, class Finish>
+struct Output {
+  T* row;
+  Finish finish;
+};
+
+template <class T, class Finish>
+inline Output<T, Finish> OutputTo(T* row, Finish finish) {
+  return {row, finish};
+}
+
+template <class T>
+inline auto OutputTo(T* row) {
+  return OutputTo(row, [](Floats value, int64_t, auto) { return value; });
+}
+
+// Writes make(column, lanes) to each output. One output gets a whole step before the next, because
+// streaming stores are several times slower if others come between those of a cache line.
+template <class Prefetch, class Make, class... Outputs>
+inline void WriteRow(int64_t width, bool streamed, Prefetch prefetch, Make make,
+                     Outputs... outputs) {
+  int64_t i = 0;
+  const auto by_steps = [&](auto lanes) {
+    for (; i + kStep <= width; i += kStep) {
+      prefetch(i);
       const int64_t j = i + kLanes, k = j + kLanes, l = k + kLanes;
-      const Floats a = make(i), b = make(j), c = make(k), d = make(l);
-      ((uses(i, lanes, a), uses(j, lanes, b), uses(k, lanes, c), uses(l, lanes, d)), ...);
+      const Floats a = make(i, lanes), b = make(j, lanes), c = make(k, lanes), d = make(l, lanes);
+      const auto write = [&](auto to) {
+        if (!to.row) return;
+        StorePair(to.row + i, to.finish(a, i, lanes), to.finish(b, j, lanes), lanes);
+        StorePair(to.row + k, to.finish(c, k, lanes), to.finish(d, l, lanes), lanes);
+      };
+      (write(outputs), ...);
     }
   };
-  const auto one = [&](auto lanes) {
-    const Floats value = make(i);
-    (uses(i, lanes, value), ...);
-  };
-  streamed ? by_fours(Streamed{}) : by_fours(Whole{});
-  for (; i + kLanes <= width; i += kLanes) one(Whole{});
-  if (i < width) one(Tail{width - i});
+  streamed ? by_steps(Streamed{}) : by_steps(Whole{});
+  ForTheRest(i, width, prefetch, [&](int64_t j, auto lanes) {
+    const Floats value = make(j, lanes);
+    const auto write = [&](auto to) {
+      if (to.row) Store(to.row + j, to.finish(value, j, lanes), lanes);
+    };
+    (write(outputs), ...);
+  });
 }
 
 struct Sums {
@@ -93,21 +145,22 @@ struct Sums {
 
 // Calls add(column, lanes, first, second) for each vector of a row, and totals the accumulators.
 // No float32 accumulator takes more than about 32 terms, so the error does not grow with the width.
-template <class F>
-inline Sums SumAlongRow(int64_t width, F add) {
-  constexpr int64_t kStep = 4 * kLanes, kBlock = 32 * kStep;
+template <class Prefetch, class F>
+inline Sums SumAlongRow(int64_t width, Prefetch prefetch, F add) {
+  constexpr int64_t kBlock = 32 * kStep;
   Sums total{};
   for (int64_t i = 0; i < width;) {
     const int64_t end = width - i < kBlock ? width : i + kBlock;
     Floats a0{}, a1{}, a2{}, a3{}, b0{}, b1{}, b2{}, b3{};
     for (; i + kStep <= end; i += kStep) {
+      prefetch(i);
       add(i, Whole{}, a0, b0);
       add(i + kLanes, Whole{}, a1, b1);
       add(i + 2 * kLanes, Whole{}, a2, b2);
       add(i + 3 * kLanes, Whole{}, a3, b3);
     }
-    for (; i + kLanes <= end; i += kLanes) add(i, Whole{}, a0, b0);
-    if (i < end) add(i, Tail{end - i}, a1, b1), i = end;
+    ForTheRest(i, end, prefetch, [&](int64_t j, auto lanes) { add(j, lanes, a0, b0); });
+    i = end;
     total.first += SumLanes((a0 + a1) + (a2 + a3));
     total.second += SumLanes((b0 + b1) + (b2 + b3));
   }

@@ -55,16 +55,31 @@ const T* RowIfAny(const void* array, int64_t row, int64_t width) {
   return array ? Row<T>(array, row, width) : nullptr;
 }
 
-// Returns a function that prefetches a column of the next tile's row r, if there is one.
+// Prefetches an array's next tile, if there is an array and such a tile. A prefetch cannot fault,
+// so the last ones may pass the array's end.
 template <class T>
-auto Prefetcher(const Call& call, const void* array, Tile tile, int64_t r) {
-  const int64_t row = tile.first + tile.capacity + r;
-  const bool wanted = array && row < call.groups * call.rows && call.width <= kMaxPrefetchWidth;
-  const T* from = wanted ? Row<T>(array, row, call.width) : nullptr;
-  return [from](int64_t i) {
-    if (from) __builtin_prefetch(from + i);
-  };
-}
+class NextTile {
+ public:
+  NextTile(const Call& call, const void* array, Tile tile) : row_bytes_(call.width * sizeof(T)) {
+    const int64_t row = tile.first + tile.capacity;
+    if (array && row < call.groups * call.rows && call.width <= kMaxPrefetchWidth)
+      first_ = reinterpret_cast<const char*>(Row<T>(array, row, call.width));
+  }
+
+  // For a loop over this tile's row r.
+  auto Prefetcher(int64_t r) const {
+    return [first = first_, offset = r * row_bytes_](int64_t column) {
+      if (!first) return;
+      asm volatile("");  // Without it, GCC finds that this has no effect, and drops its calls.
+      for (size_t byte = 0; byte < kStep * sizeof(T); byte += 64)
+        __builtin_prefetch(first + offset + column * sizeof(T) + byte);
+    };
+  }
+
+ private:
+  const char* first_ = nullptr;
+  int64_t row_bytes_;
+};
 
 // A streaming store saves reading the line that it overwrites, but must fill the whole line.
 template <class T>

@@ -100,6 +100,20 @@ inline Halves Narrow(Floats v, BF16) {
   const __m256i packed = _mm256_shuffle_epi8(__m256i(RoundToBF16(v)), upper_halves);
   return Halves(_mm256_castsi256_si128(_mm256_permute4x64_epi64(packed, 0x08)));
 }
+// Rounds two vectors as 16-bit lanes, in two thirds of the instructions. A NaN must be quiet, as
+// all results of arithmetic are; saturating keeps the carry out of its sign.
+#define DEEPNORM_NARROWS_PAIRS
+inline Floats NarrowPair(Floats first, Floats second, BF16) {
+  const __m256i apart = _mm256_setr_epi64x(0x0d0c090805040100, 0x0f0e0b0a07060302,
+                                           0x0d0c090805040100, 0x0f0e0b0a07060302);
+  const __m256i a = _mm256_shuffle_epi8(__m256i(first), apart);
+  const __m256i b = _mm256_shuffle_epi8(__m256i(second), apart);
+  const __m256i low = _mm256_unpacklo_epi64(a, b), high = _mm256_unpackhi_epi64(a, b);
+  const __m256i one = _mm256_set1_epi16(1);
+  const __m256i past_half = _mm256_subs_epu16(low | (high & one), _mm256_set1_epi16(-0x8000));
+  const __m256i carried = _mm256_adds_epi16(high, _mm256_min_epu16(past_half, one));
+  return Floats(_mm256_permute4x64_epi64(_mm256_max_epu16(carried, high), 0xd8));
+}
 inline Floats Widen(Halves v, F16) { return _mm256_cvtph_ps(__m128i(v)); }
 inline Halves Narrow(Floats v, F16) {
   return Halves(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));

@@ -51,12 +51,16 @@ void InThreads(int64_t count, F f) {
   for (std::thread& thread : threads) thread.join();
 }
 
+// As with XLA's pool, a call returns without them, so a sanitizer sees one that is still at work.
+std::vector<std::thread> helpers;
+
 template <class Call>
 void RunOnCpu(const Call& call, int64_t threads) {
-  cpu::Job job(call, threads);
-  std::atomic<int> completions{0};
-  InThreads(job.workers(), [&](int64_t worker) { completions += job.Work(worker); });
-  if (completions != 1) throw std::logic_error("a job must complete exactly once");
+  const auto job = std::make_shared<cpu::Job>(call, threads);
+  for (int64_t worker = 1; job->HasWorkFor(worker); ++worker)
+    helpers.emplace_back([job, worker] { job->Work(worker); });
+  job->Work(0);
+  job->Wait();
 }
 
 #ifdef WITH_FAKE_CUDA
@@ -216,5 +220,6 @@ int main(int argc, char** argv) {
   for (Request request; !std::fflush(stdout) && std::fread(&request, sizeof(request), 1, stdin);) {
     for (const Array& array : Solve(backend, request))
       std::fwrite(array.data, array.bytes, 1, stdout);
+    for (; !helpers.empty(); helpers.pop_back()) helpers.back().join();
   }
 }
