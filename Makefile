@@ -6,7 +6,8 @@ RUN := $(VENV)/bin/python -m
 NATIVE_SOURCES := pyproject.toml CMakeLists.txt $(shell find xla_ffi -type f)
 CXX_FILES = $(shell find xla_ffi tests benchmarks -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-slow test-h100 lint bench bench-gpu-bytes cuda-kernels notebooks h100-environment
+.PHONY: demo test test-slow test-h100 lint notebooks h100-environment
+.PHONY: bench bench-memory-kept bench-gpu-bytes cuda-kernels
 .PRECIOUS: $(VENV)/installed-%
 
 demo: $(VENV)/installed-demo  ## FILE names the text to train on.
@@ -31,9 +32,14 @@ bench: $(VENV)/installed-bench
 	$(RUN) benchmarks.kernels $(ARGS)
 	$(RUN) benchmarks.block
 	$(RUN) benchmarks.pre_norm
-	$(RUN) benchmarks.per_token
 	$(RUN) benchmarks.step
+	$(RUN) benchmarks.threads
+	$(RUN) benchmarks.per_token
 	$(RUN) benchmarks.compile_time
+
+bench-memory-kept:  ## The same, with glibc keeping freed memory, which removes most page faults.
+	MALLOC_ARENA_MAX=1 MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=16000000000 \
+	  $(MAKE) bench ARGS="--out build/benchmarks/memory-kept $(ARGS)"
 
 bench-gpu-bytes: h100-environment
 	$(H100)/bin/python -m benchmarks.gpu_bytes $(ARGS)

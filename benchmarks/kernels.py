@@ -90,7 +90,7 @@ def cpu_summary(results: Results, rounds: int) -> str:
                 [
                     f"Of copy bandwidth ({copy:.0f} GB/s), large {key[1]}",
                     f"{ours / copy:.0%}",
-                    "60%",
+                    "70%",
                 ]
             )
     worst = min(speedup(row, "flax") for key, row in results.items() if key[2] == "forward")

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 
 import flax.linen as nn
 import jax
-import numpy as np
 from jax import Array
 
 from benchmarks import cases, jax_contenders, timing
@@ -51,11 +50,7 @@ def timers(case: oracle.Inputs, twice: bool) -> dict[str, timing.Timer]:
 
 
 def ratios(row: Row) -> list[float]:
-    """Medians over the rounds, in each of which the two ran side by side."""
-    return [
-        statistics.median(np.divide(row[over].samples, row[under].samples))
-        for over, under, _ in RATIOS.values()
-    ]
+    return [row[over].over(row[under]).median for over, under, _ in RATIOS.values()]
 
 
 def main() -> None:

@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import statistics
 from typing import Any
 
 import jax
@@ -54,16 +53,17 @@ def report(size: dict[str, float], tokens: tuple[int, int], rounds: int) -> str:
     ]
     if rounds:
         times = timing.interleave({n: step_timer(m, batch) for n, m in models.items()}, rounds)
-        header += ["ms a step", "against Flax"]
+        header += ["ms a step", "against Flax (95% interval)"]
         for row, time in zip(rows, times.values(), strict=True):
-            ratio = statistics.median(np.divide(time.samples, times[BASELINE].samples))
-            row += [str(time), f"{ratio - 1:+.1%}"]
+            ratio = time.over(times[BASELINE])
+            low, high = ratio.interval
+            row += [str(time), f"{ratio.median - 1:+.1%} ({low - 1:+.1%} to {high - 1:+.1%})"]
     return timing.table(header, rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.step", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=15, help="0 measures memory only")
+    parser.add_argument("--rounds", type=int, default=21, help="0 measures memory only")
     rounds, wide = parser.parse_args().rounds, {"width": 512, "ffn": 2048, "heads": 8}
     print(f"{timing.processor()}; jax {jax.__version__}\n")
     for dropout in (RATE, 0.0):
