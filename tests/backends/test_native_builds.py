@@ -20,7 +20,7 @@ CPU_PROBLEMS = [
     ((2, 601, 515), (F32, F16)),  # Several slices for each group.
     ((300, 2, 1000), (BF16, BF16)),  # Several groups for each task.
     ((1, 1301, 1024), (F32, BF16)),  # Streamed, unless misaligned.
-    ((2, 5, 70001), (BF16, BF16)),  # Shared by columns.
+    ((2, 9, 70001), (BF16, BF16)),  # Shared by columns, and streamed.
 ]
 
 
@@ -36,7 +36,7 @@ CPU_BLOCK_PROBLEMS = [
     *_in_turn(CPU_SHAPES[3::-1], {}, RMS),
     ((1, 40, 64), (BF16, BF16), {"dropout_key": ()}, {}),  # The mask runs past a full tile.
     ((2, 601, 515), (F32, F16), FUSED, {}),
-    ((1, 1301, 1024), (F32, BF16), USUAL, SUM),
+    ((1, 1301, 1023), (F32, BF16), USUAL, SUM),  # Streamed between ragged ends.
     ((1, 2, 17001), (F32, F32), {}, RMS),  # Shared by columns.
 ]
 

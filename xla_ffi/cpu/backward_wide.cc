@@ -37,7 +37,7 @@ DEEPNORM_PASS RowMeans MeansOfRow(const Backward& call, int64_t row, Source sour
           static_cast<float>(sums.second / call.width)};
 }
 
-// Never streamed: among the ordinary stores to dbeta and dgamma, that is several times slower.
+// The sums have a loop of their own: their stores would slow the streaming ones severalfold.
 template <class X, class Gx, class Source>
 DEEPNORM_PASS void BackwardColumns(const Backward& call, ColumnRange columns, Source source,
                                    const RowMeans* means) {
@@ -48,21 +48,26 @@ DEEPNORM_PASS void BackwardColumns(const Backward& call, ColumnRange columns, So
   float* dgamma = call.dgamma ? call.dgamma + columns.group * width : nullptr;
   Clear(dbeta, columns.begin, columns.end), Clear(dgamma, columns.begin, columns.end);
 
+  const bool streamed = ShouldStream<X>(call, 5, call.dx) && ShouldStream<Gx>(call, 5, call.dgx);
+
   for (int64_t row = columns.group * call.rows; row < (columns.group + 1) * call.rows; ++row) {
-    const X* dy_row = Row<X>(call.dy, row, width);
-    X* dx = call.dx ? Row<X>(call.dx, row, width) : nullptr;
-    Gx* dgx = Row<Gx>(call.dgx, row, width);
+    const X* dy = Row<X>(call.dy, row, width);
+    X* dx = call.dx ? Row<X>(call.dx, row, width) + columns.begin : nullptr;
+    Gx* dgx = Row<Gx>(call.dgx, row, width) + columns.begin;
     const auto normalised = source(row);
     const float rstd = call.rstd[row], offset = means[row].t;
     const Floats slope = Splat(-means[row].tn);
+    const auto dh = [=](int64_t i, auto lanes) {
+      i += columns.begin;
+      const Floats t = Load(dy + i, lanes) * Load(gamma + i, lanes);
+      return MulAdd(normalised(i, lanes), slope, t - offset) * rstd;
+    };
+    const auto of_x = [=](Floats value, int64_t, auto) { return value * alpha; };
+    WriteRow(count, streamed, kNoPrefetch, dh, OutputTo(dx, of_x), OutputTo(dgx));
     ForEachVector(count, kNoPrefetch, [=](int64_t i, auto lanes) {
       i += columns.begin;
-      const Floats n = normalised(i, lanes), dy = Load(dy_row + i, lanes);
-      const Floats dh = MulAdd(n, slope, dy * Load(gamma + i, lanes) - offset) * rstd;
-      Add(dbeta, i, lanes, dy);
-      AddProduct(dgamma, i, lanes, dy, n);
-      if (dx) Store(dx + i, dh * alpha, lanes);
-      Store(dgx + i, dh, lanes);
+      Add(dbeta, i, lanes, Load(dy + i, lanes));
+      AddProduct(dgamma, i, lanes, Load(dy + i, lanes), normalised(i, lanes));
     });
   }
 }

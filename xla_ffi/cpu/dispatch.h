@@ -36,7 +36,9 @@ constexpr int64_t kTileElements = 1024;
 
 // Scratch space is a few lines, each of which holds a tile or a row, and starts on a cache line.
 // The forward has h, and the backward 1/gamma, n, t, and two for each sum's total in float64.
-// Dropout's mask comes first, with room to run past the line's end.
+// Dropout's mask comes first, with room to run past the line's end. A vector may be read from any
+// column, so the last line has such room too.
+constexpr int64_t kScratchEndFloats = 16;
 constexpr int64_t kForwardScratchLines = 1, kBackwardScratchLines = 3, kScratchLinesPerSum = 2;
 static constexpr int64_t LineFloats(int64_t width) {
   return (width < kTileElements ? kTileElements : width + 15) / 16 * 16;

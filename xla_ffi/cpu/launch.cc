@@ -55,7 +55,7 @@ Job::Job(const Backward& call, int64_t threads, Spare* spare)
 
 void Job::Allocate(const Call& call, int64_t scratch_lines, int64_t partial_lines, Spare* spare) {
   const int64_t line = LineFloats(call.width);
-  scratch_floats_ = MaskFloats(call) + scratch_lines * line;
+  scratch_floats_ = MaskFloats(call) + scratch_lines * line + kScratchEndFloats;
   const int64_t bytes = (workers_ * scratch_floats_ + partial_lines * line) * sizeof(float);
   if (spare && bytes <= int64_t{sizeof(*spare)}) {
     memory_ = spare->floats;

@@ -6,6 +6,9 @@
 namespace deepnorm::cpu {
 namespace {
 
+constexpr int64_t Min(int64_t a, int64_t b) { return a < b ? a : b; }
+constexpr int64_t Max(int64_t a, int64_t b) { return a < b ? b : a; }
+
 // How much of a vector lies inside the row.
 struct Whole {};
 struct Tail {
@@ -73,7 +76,7 @@ constexpr int64_t kStep = 4 * kLanes;
 
 inline constexpr auto kNoPrefetch = [](int64_t) {};
 
-// Calls f(column, lanes) for each vector from column i on, which is less than a step from the end.
+// Calls f(column, lanes) for each vector of the few columns from i to the end.
 template <class Prefetch, class F>
 inline void ForTheRest(int64_t i, int64_t width, Prefetch prefetch, F f) {
   if (i == width) return;
@@ -98,6 +101,10 @@ template <class T, class Finish>
 struct Output {
   T* row;
   Finish finish;
+
+  int64_t ColumnsBeforeCacheLine() const {
+    return -reinterpret_cast<uintptr_t>(row) % 64 / sizeof(T);
+  }
 };
 
 template <class T, class Finish>
@@ -129,14 +136,21 @@ inline void WriteRow(int64_t width, bool streamed, Prefetch prefetch, Make make,
       (write(outputs), ...);
     }
   };
-  streamed ? by_steps(Streamed{}) : by_steps(Whole{});
-  ForTheRest(i, width, prefetch, [&](int64_t j, auto lanes) {
+  const auto one = [&](int64_t j, auto lanes) {
     const Floats value = make(j, lanes);
     const auto write = [&](auto to) {
       if (to.row) Store(to.row + j, to.finish(value, j, lanes), lanes);
     };
     (write(outputs), ...);
-  });
+  };
+  if (streamed) {  // The arrays start on a line, so all are on one where the narrowest is.
+    ((i = Max(i, Min(width, outputs.ColumnsBeforeCacheLine()))), ...);
+    ForTheRest(0, i, prefetch, one);
+    by_steps(Streamed{});
+  } else {
+    by_steps(Whole{});
+  }
+  ForTheRest(i, width, prefetch, one);
 }
 
 struct Sums {
@@ -150,7 +164,7 @@ inline Sums SumAlongRow(int64_t width, Prefetch prefetch, F add) {
   constexpr int64_t kBlock = 32 * kStep;
   Sums total{};
   for (int64_t i = 0; i < width;) {
-    const int64_t end = width - i < kBlock ? width : i + kBlock;
+    const int64_t end = Min(width, i + kBlock);
     Floats a0{}, a1{}, a2{}, a3{}, b0{}, b1{}, b2{}, b3{};
     for (; i + kStep <= end; i += kStep) {
       prefetch(i);

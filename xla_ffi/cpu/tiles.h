@@ -20,7 +20,8 @@ constexpr int64_t kMaxPrefetchWidth = 1 << 15;
 // Past this much traffic, the outputs would not stay in cache for their reader anyway.
 constexpr int64_t kMinStreamedBytes = 12 << 20;
 
-constexpr int64_t Min(int64_t a, int64_t b) { return a < b ? a : b; }
+// A row that starts inside a cache line has ragged ends to store apart, which it must outweigh.
+constexpr int64_t kMinRaggedStreamedWidth = 512;
 
 // A pass is compiled alone, with all that it calls: inlined into one function, they spill
 // registers.
@@ -85,7 +86,8 @@ class NextTile {
 template <class T>
 bool ShouldStream(const Call& call, int64_t arrays, const void* output) {
   const int64_t row_bytes = call.width * sizeof(T);
-  return arrays * call.groups * call.rows * row_bytes >= kMinStreamedBytes && row_bytes % 64 == 0 &&
+  return arrays * call.groups * call.rows * row_bytes >= kMinStreamedBytes &&
+         (row_bytes % 64 == 0 || call.width >= kMinRaggedStreamedWidth) &&
          reinterpret_cast<uintptr_t>(output) % 64 == 0;
 }
 
