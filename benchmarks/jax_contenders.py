@@ -79,5 +79,6 @@ def copy_timer(device: str) -> timing.Timer:
         return jitted_timer(device, jnp.copy, jax.device_put(source))
     cores = os.cpu_count() or 1
     pool = concurrent.futures.ThreadPoolExecutor(cores)
-    parts = np.array_split(source.copy(), cores), np.array_split(source, cores)
+    # One allocation, so that both lie alike within their pages: otherwise memcpy's speed can halve.
+    parts = [np.array_split(half, cores) for half in np.stack([source, source])]
     return timing.timer(lambda: list(pool.map(np.copyto, *parts)))
