@@ -3,10 +3,7 @@
 A cell is Flax's time in ms, or the ratio to it.
 """
 
-import statistics
-
 import jax
-import numpy as np
 
 from benchmarks import models, timing
 
@@ -20,7 +17,7 @@ def timer(case: models.Case, norm: str) -> timing.Timer:
 
 def cells(case: models.Case, norms: list[str]) -> list[str]:
     flax, *others = timing.interleave({norm: timer(case, norm) for norm in norms}, 9).values()
-    ratios = (statistics.median(np.divide(other.samples, flax.samples)) for other in others)
+    ratios = (other.over(flax).median for other in others)
     return [str(flax), *(f"{ratio:.2f}x" for ratio in ratios)]
 
 

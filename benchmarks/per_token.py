@@ -1,11 +1,9 @@
 """Times a gradient through a `vmap` over tokens: python -m benchmarks.per_token"""
 
 import argparse
-import statistics
 from collections.abc import Callable, Mapping
 
 import jax
-import numpy as np
 from jax import Array
 
 from benchmarks import cases, jax_contenders, timing
@@ -48,9 +46,7 @@ def measure(options: Mapping[str, object], dtype: str, rounds: int) -> list[str]
         timers[name] = jax_contenders.jitted_timer(backend, function, *args)
     row = timing.interleave(timers, rounds)
     return [
-        f"{statistics.median(np.divide(row[name].samples, row[BATCHED].samples)):.2f}x, "
-        f"{temporaries[name]:.2f} MiB"
-        for name in row
+        f"{row[name].over(row[BATCHED]).median:.2f}x, {temporaries[name]:.2f} MiB" for name in row
     ]
 
 
