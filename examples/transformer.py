@@ -87,7 +87,7 @@ def initial_params(model: Decoder, length: int, seed: int = 0) -> Any:
     if model.residual in ("post_ln", "pre_ln"):
         return params
     gain = deepnet.decoder_only(model.depth).init_gain
-    return deepnet.rescale(params, gain, ["(value|out)/kernel", "(up|down)/kernel"])
+    return deepnet.rescale(params, gain, ["value/kernel", "out/kernel", "up/kernel", "down/kernel"])
 
 
 def loss(model: Decoder, params: Any, batch: Array, key: Array | None = None) -> Array:

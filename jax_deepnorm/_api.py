@@ -131,7 +131,7 @@ def deep_norm(
         branch_scale: A number, or an array that broadcasts to x's shape. A scalar and gamma's
             shape are fused; any other is multiplied in jnp.
         dropout_rate: The static share of the branch to drop, from 0 to 1. What is kept is divided
-            by `1 - dropout_rate`.
+            by `1 - dropout_rate`. Above 0.98, it may have to be a multiple of 1/65536.
         dropout_key: A JAX key, needed if the rate is above 0. `dropout_mask` gives its mask.
         norm: "rms" subtracts no mean: y = h / sqrt(mean(h**2) + epsilon) * gamma + beta.
         zero_centered_gamma: The scale is `1 + gamma`, added in float32.
@@ -163,10 +163,12 @@ def deep_norm(
     if options.threshold:
         _checks.mask_shape(arrays["x"].shape, len(features))
         arrays["dropout_key"] = _checks.key_words("dropout_key", dropout_key)
+    forward_mode = _checks.flag("forward_mode", forward_mode)
     options = dataclasses.replace(
-        options, norm=norm, return_sum=bool(return_sum), save=save, forward_mode=bool(forward_mode)
+        options, norm=norm, return_sum=bool(return_sum), save=save, forward_mode=forward_mode
     )
-    function = jitted(_deep_norm, options=options, zero_centered=bool(zero_centered_gamma))
+    zero_centered = _checks.flag("zero_centered_gamma", zero_centered_gamma)
+    function = jitted(_deep_norm, options=options, zero_centered=zero_centered)
     outputs: Arrays = function(arrays)
     return (outputs["y"], outputs["h"]) if return_sum else outputs["y"]
 
@@ -264,7 +266,7 @@ def _check_options(
     features = (_checks.normalised_shape if "mean" in arrays else _checks.feature_shape)(arrays)
     split = meshes.splits_rows(jax.typeof(arrays["x"]), len(features))
     rate = _checks.rate("dropout_rate", dropout_rate)
-    gain = static["branch_scale"] / (1 - rate if rate < 1 else 1)
+    gain = static["branch_scale"] / _checks.share_kept(rate)
     return arrays, Options(
         static["alpha"],
         _backends.resolve(implementation, dtype, split),

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jax_deepnorm._rules import dropout
 from jax_deepnorm._rules.signatures import Arrays, DType
 
 _DTYPES = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64)))
@@ -106,9 +107,13 @@ def one_for_each_feature(name: str, value: Array, features: tuple[int, ...]) -> 
         )
 
 
+def can_broadcast(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
+    pairs = zip(reversed(shape), reversed(to), strict=False)
+    return len(shape) <= len(to) and all(size in (1, full) for size, full in pairs)
+
+
 def broadcasts(name: str, value: Array, x: Array) -> None:
-    pairs = zip(reversed(value.shape), reversed(x.shape), strict=False)
-    if value.ndim > x.ndim or any(size not in (1, full) for size, full in pairs):
+    if not can_broadcast(value.shape, x.shape):
         raise ValueError(
             f"{name} must broadcast to x's shape {x.shape}, got {value.shape}. For one value in "
             f"each example, give it the shape {(*x.shape[:1], *[1] * (x.ndim - 1))}."
@@ -167,6 +172,11 @@ def _static(name: str, value: float, dtype: DType) -> float:
 def epsilon(value: float, dtype: DType) -> float:
     if (number := _static("epsilon", value, dtype)) < 0:
         raise ValueError(f"epsilon must not be negative, got {number}. The default is 1e-6.")
+    if 0 < number < (least := float(np.finfo(dtype).tiny)):
+        raise ValueError(
+            f"epsilon must be 0 or at least {least}, got {number}, which {dtype} arithmetic "
+            "takes for 0. The default is 1e-6."
+        )
     return number
 
 
@@ -174,6 +184,38 @@ def rate(name: str, value: float) -> float:
     if not 0 <= (number := _static(name, value, np.dtype(np.float64))) <= 1:
         raise ValueError(f"{name} must be from 0 to 1, got {number}. It is the share to drop.")
     return number
+
+
+def share_kept(rate: float) -> float:
+    """What a kept element is divided by, if the mask is fine enough for that to keep the mean."""
+    if rate == 1:
+        return 1.0
+    threshold = dropout.threshold(rate)
+    if (mean := (1 - threshold / dropout.LEVELS) / (1 - rate)) < 0.999:
+        raise ValueError(
+            f"dropout_rate={rate} would multiply the branch's mean by {mean:.4g}, because the "
+            f"share dropped is a multiple of 1/{dropout.LEVELS}. This close to 1, pass such a "
+            f"multiple, as {threshold - 1}/{dropout.LEVELS} is."
+        )
+    return 1 - rate
+
+
+def flag(name: str, value: object) -> bool:
+    """Python's truth will not do: by that, the "False" of a configuration file is true."""
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(f"{name} must be known at trace time, got a traced value. Make it static.")
+    plain = value.tolist() if isinstance(value, Array | np.ndarray | np.generic) else value
+    if not isinstance(plain, int) or plain not in (0, 1):
+        raise TypeError(f"{name} must be True or False, got {value!r}.")
+    return bool(plain)
+
+
+def _is_raw_key(key: Array | np.typing.NDArray[np.generic]) -> bool:
+    """One of two or four words is taken whatever the default generator is, as Keras needs."""
+    return key.dtype == np.uint32 and (
+        key.shape[-1:] in [(2,), (4,)]
+        or key.shape[-1:] == jax.eval_shape(lambda: jax.random.key_data(jax.random.key(0))).shape
+    )
 
 
 def key_words(name: str, key: ArrayLike | None) -> Array:
@@ -188,7 +230,7 @@ def key_words(name: str, key: ArrayLike | None) -> Array:
         raise TypeError(
             f"{name} must be a JAX key, such as jax.random.key(0), got {type(key).__name__}."
         )
-    if not typed and (key.dtype != np.uint32 or key.shape[-1:] not in [(2,), (4,)]):
+    if not typed and not _is_raw_key(key):
         raise TypeError(
             f"{name} must be a JAX key, got {key.dtype} of shape {key.shape}. "
             "Make one from a seed with jax.random.key."
@@ -230,7 +272,7 @@ def modes(norm: str, return_sum: bool, save: str) -> None:
         raise ValueError(f"norm must be 'layer' or 'rms', got {norm!r}.")
     if save not in ("inputs", "output"):
         raise ValueError(f"save must be 'inputs' or 'output', got {save!r}.")
-    if save == "output" and return_sum:
+    if flag("return_sum", return_sum) and save == "output":
         raise ValueError(
             "save='output' cannot go with return_sum=True, whose backward already keeps one "
             "array, h. Drop save='output'."

@@ -60,6 +60,13 @@ def check_initial_scale(draw: Callable[[], object], zero_centered: bool, argumen
         )
 
 
+def check_switch(name: str, *values: object) -> None:
+    """Of dropout. It may be unset, and where the rate is 0, it may even be traced."""
+    for value in values:
+        if not isinstance(value, jax.core.Tracer | None):
+            _checks.flag(name, value)
+
+
 def dropout(
     rate: float, is_off: Callable[[], bool], draw_key: Callable[[], Array]
 ) -> tuple[float, Array | None]:
@@ -110,7 +117,7 @@ def apply(
         dropout_rate=rate_and_key[0],
         dropout_key=rate_and_key[1],
     )
-    if not layer.return_sum:
+    if not _checks.flag("return_sum", layer.return_sum):
         y = block(x if y_dtype is None else x.astype(wide), gx)
         return y if y_dtype is None else y.astype(dtype)
     y, h = block(x if y_dtype is None else x.astype(x.dtype), gx, return_sum=True)

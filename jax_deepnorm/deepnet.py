@@ -4,19 +4,18 @@ A deep stack needs both. `init_gain` scales both feed-forward matrices and the v
 projections of every attention, cross-attention included; it does not scale query or key.
 """
 
-import dataclasses
 import functools
 import numbers
 import re
 import sys
 from collections.abc import Callable, Iterable
-from typing import NamedTuple, ParamSpec, SupportsFloat, TypeVar, cast
+from typing import NamedTuple, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_deepnorm import _checks
+from jax_deepnorm import _checks, _gains, _graphs
 
 __all__ = ["Constants", "decoder_only", "encoder_decoder", "encoder_only", "rescale", "scaled"]
 
@@ -55,31 +54,21 @@ def encoder_decoder(encoder_layers: int, decoder_layers: int) -> tuple[Constants
     return Constants(0.81 * depth, 0.87 / depth), Constants((3 * m) ** 0.25, (12 * m) ** -0.25)
 
 
-def _gain(gain: float) -> float:
-    """As a Python float, which leaves each parameter's dtype as it is."""
-    if not isinstance(gain, SupportsFloat):
-        raise TypeError(f"gain must be a number, such as Constants.init_gain, got {gain!r}.")
-    return _checks.finite("gain", gain, np.dtype(np.float64))
-
-
-def _times(tree: _Tree, gain: float) -> _Tree:
-    if "raw_value" in getattr(type(tree), "__dataclass_fields__", ()):  # From nnx.with_metadata.
-        return dataclasses.replace(tree, raw_value=_times(tree.raw_value, gain))  # type: ignore[attr-defined, type-var]
-    return cast(_Tree, jax.tree.map(lambda leaf: leaf * gain, tree))
-
-
 def _scaled_values(
-    initializer: Callable[..., _Tree], gain: float, /, *args: object, **kwargs: object
+    initializer: Callable[..., _Tree], gain: _gains.Gain, /, *args: object, **kwargs: object
 ) -> _Tree:
-    return _times(initializer(*args, **kwargs), gain)
+    return _gains.times(initializer(*args, **kwargs), gain)
 
 
-def scaled(initializer: Callable[_Arguments, _Tree], gain: float) -> Callable[_Arguments, _Tree]:
+def scaled(
+    initializer: Callable[_Arguments, _Tree], gain: _gains.GainLike
+) -> Callable[_Arguments, _Tree]:
     """An initializer that gives `gain` times what `initializer` does, partition metadata kept.
 
-    It can be pickled if `initializer` can. A Keras initializer gives another, which Keras can save.
+    `gain` is a number, or an array that broadcasts to the parameter's shape. The result can be
+    pickled if `initializer` can. A Keras initializer gives another, which Keras can save.
     """
-    gain = _gain(gain)
+    gain = _gains.checked(gain)
     if not callable(initializer):
         raise TypeError(
             f"initializer must be callable, got {initializer!r}. "
@@ -96,11 +85,6 @@ def scaled(initializer: Callable[_Arguments, _Tree], gain: float) -> Callable[_A
     return functools.partial(_scaled_values, initializer, gain)
 
 
-def _is_box(node: object) -> bool:
-    """A linen `Partitioned` or an `nnx.Variable`, whose field "value" is no part of the path."""
-    return hasattr(type(node), "unbox") or hasattr(type(node), "get_metadata")
-
-
 def _is_parameter(node: object) -> bool:
     """A module's tree may also hold rates, counters, keys and functions."""
     return any(
@@ -110,32 +94,36 @@ def _is_parameter(node: object) -> bool:
     )
 
 
-def rescale(params: _Tree, gain: float, patterns: str | Iterable[str]) -> _Tree:
+def rescale(params: _Tree, gain: _gains.GainLike, patterns: str | Iterable[str]) -> _Tree:
     """A copy of `params` in which floating-point arrays at matching paths are multiplied by `gain`.
 
     A path is the keys joined by "/", such as "layers/attention/value/kernel". A pattern is a
-    regular expression that must match whole keys: "(value|out)/kernel" matches that path, and
-    "Dense_1" does not match "Dense_10/kernel". A pattern that matches no such array is an error.
+    regular expression that must match whole keys: "value/kernel" matches that path, and "Dense_1"
+    does not match "Dense_10/kernel". A pattern that matches no such array is an error, so give
+    each matrix a pattern of its own: ["value/kernel", "out/kernel"].
+
+    `gain` is a number, or an array that broadcasts to each match, as for the value's slice of a
+    fused qkv kernel. What nnx modules share, their copies share, and it is scaled once.
     """
-    gain = _gain(gain)
+    factor = _gains.checked(gain)
     patterns = [patterns] if isinstance(patterns, str) else list(patterns)
     if not patterns:
         raise ValueError("patterns is empty, so nothing would be scaled.")
-    entries, structure = jax.tree.flatten_with_path(params, is_leaf=_is_box)
-    paths = [jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in entries]
-    parameters = [p for p, (_, leaf) in zip(paths, entries, strict=True) if _is_parameter(leaf)]
-    chosen = set()
+    found = [(path, place) for path, place, leaf in _graphs.leaves(params) if _is_parameter(leaf)]
+    chosen: dict[_graphs.Place, str] = {}
     for pattern in patterns:
         try:
             regex = re.compile(f"(?:^|/)(?:{pattern})(?:/|$)")
         except re.error as error:
             raise ValueError(f"{pattern!r} is not a regular expression: {error.msg}.") from None
-        if not (matches := set(filter(regex.search, parameters))):
-            shown = ", ".join(parameters[:20]) + ", ..." * (len(parameters) > 20)
+        if not (matches := {place: path for path, place in found if regex.search(path)}):
+            shown = ", ".join(path for path, _ in found[:20]) + ", ..." * (len(found) > 20)
             raise ValueError(f"{pattern!r} matches no parameter. The paths are: {shown}")
         chosen |= matches
-    leaves = [
-        _times(leaf, gain) if path in chosen else jax.tree.map(lambda array: array, leaf)
-        for path, (_, leaf) in zip(paths, entries, strict=True)
-    ]
-    return cast(_Tree, jax.tree.unflatten(structure, leaves))
+
+    def change(place: _graphs.Place, leaf: object) -> object:
+        if place in chosen:
+            return _gains.times(leaf, factor, chosen[place])
+        return jax.tree.map(lambda array: array, leaf)  # A new box, since nnx's can be changed.
+
+    return _graphs.copy(params, change)

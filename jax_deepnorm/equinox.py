@@ -64,6 +64,13 @@ class DeepNorm(eqx.Module):
         forward_mode: bool = True,
     ) -> None:
         _checks.modes(norm, return_sum, save)
+        self.use_weight = _checks.flag("use_weight", use_weight)
+        self.use_bias = _checks.flag("use_bias", use_bias)
+        self.zero_centered_gamma = _checks.flag("zero_centered_gamma", zero_centered_gamma)
+        self.return_sum = _checks.flag("return_sum", return_sum)
+        self.forward_mode = _checks.flag("forward_mode", forward_mode)
+        use_branch_bias = _checks.flag("use_branch_bias", use_branch_bias)
+        inference = _checks.flag("inference", inference)
         self.shape = tuple(map(int, np.ravel(shape)))
         unit = jnp.zeros if zero_centered_gamma else jnp.ones
         self.weight = unit(shape, dtype) if use_weight else None
@@ -76,14 +83,9 @@ class DeepNorm(eqx.Module):
         rate = _checks.rate("dropout_rate", dropout_rate)
         self.dropout = eqx.nn.Dropout(rate, inference) if rate else None
         self.eps = eps
-        self.use_weight = use_weight
-        self.use_bias = use_bias
         self.norm = norm
-        self.zero_centered_gamma = zero_centered_gamma
-        self.return_sum = return_sum
         self.implementation = implementation
         self.save = save
-        self.forward_mode = forward_mode
 
     def __call__(
         self,
@@ -96,6 +98,7 @@ class DeepNorm(eqx.Module):
     ) -> Array | tuple[Array, Array]:
         """x may have leading axes too. One key then gives each of its rows a different mask."""
         dropout = self.dropout if self.dropout and not inference else eqx.nn.Dropout(0.0)
+        _layers.check_switch("inference", inference, dropout.inference)
         if isinstance(dropout.p, jax.core.Tracer):
             raise TypeError(
                 "the dropout rate must be known at trace time, and this layer's is traced. "

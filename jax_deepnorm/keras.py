@@ -8,7 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 from keras import constraints, initializers, regularizers
 
-from jax_deepnorm import _api, _checks, _layers
+from jax_deepnorm import _api, _checks, _gains, _layers
 from jax_deepnorm._rules.signatures import compute_dtype
 
 __all__ = ["DeepNorm"]
@@ -82,8 +82,8 @@ class DeepNorm(keras.layers.Layer):
         self.alpha = np.asarray(alpha).tolist()
         self.axis = axis
         self.epsilon = epsilon
-        self.center = center
-        self.scale = scale
+        self.center = _checks.flag("center", center)
+        self.scale = _checks.flag("scale", scale)
         unit = "zeros" if zero_centered_gamma else "ones"
         self.beta_initializer = initializers.get(beta_initializer)
         self.gamma_initializer = initializers.get(gamma_initializer or unit)
@@ -91,20 +91,21 @@ class DeepNorm(keras.layers.Layer):
         self.gamma_regularizer = regularizers.get(gamma_regularizer)
         self.beta_constraint = constraints.get(beta_constraint)
         self.gamma_constraint = constraints.get(gamma_constraint)
-        self.trainable_alpha = trainable_alpha
-        self.use_branch_bias = use_branch_bias
+        self.trainable_alpha = _checks.flag("trainable_alpha", trainable_alpha)
+        self.use_branch_bias = _checks.flag("use_branch_bias", use_branch_bias)
         self.dropout_rate = _checks.rate("dropout_rate", dropout_rate)
         self.seed = seed
         if self.dropout_rate:
             self.seed_generator = keras.random.SeedGenerator(seed)
         self.norm = norm
-        self.zero_centered_gamma = zero_centered_gamma
-        self.return_sum = return_sum
+        self.zero_centered_gamma = _checks.flag("zero_centered_gamma", zero_centered_gamma)
+        self.return_sum = _checks.flag("return_sum", return_sum)
         self.implementation = implementation
         self.save = save
-        self.forward_mode = forward_mode
+        self.forward_mode = _checks.flag("forward_mode", forward_mode)
 
-    def build(self, x_shape: _Shape) -> None:
+    def build(self, x_shape: _Shape, gx_shape: _Shape | None = None) -> None:
+        _check_same_shape(x_shape, gx_shape)
         self._features = _normalised_shape(self.axis, tuple(x_shape))
         if self.scale and self.save == "output":
             _layers.check_initial_scale(
@@ -133,6 +134,7 @@ class DeepNorm(keras.layers.Layer):
         training: bool | None = False,
         branch_scale: ArrayLike | None = None,
     ) -> Array | tuple[Array, Array]:
+        _layers.check_switch("training", training)
         alpha = self.alpha if self.learned_alpha is None else self.learned_alpha.value
         alpha = np.array(alpha, compute_dtype([x])) if isinstance(alpha, list) else alpha
         values = (None if w is None else w.value for w in (self.gamma, self.beta, self.branch_bias))
@@ -147,13 +149,14 @@ class DeepNorm(keras.layers.Layer):
     def compute_output_spec(
         self, x: keras.KerasTensor, gx: keras.KerasTensor, *_: object, **__: object
     ) -> keras.KerasTensor | tuple[keras.KerasTensor, keras.KerasTensor]:
-        sizes = zip(x.shape, gx.shape, strict=False)
-        if x.ndim != gx.ndim or any(None not in pair and pair[0] != pair[1] for pair in sizes):
-            raise ValueError(f"gx must have x's shape {x.shape}, got {gx.shape}.")
+        _check_same_shape(x.shape, gx.shape)
         y = keras.KerasTensor(x.shape, self.compute_dtype)
         return (y, keras.KerasTensor(x.shape, x.dtype)) if self.return_sum else y
 
-    def compute_output_shape(self, x_shape: _Shape) -> _Shape | tuple[_Shape, _Shape]:
+    def compute_output_shape(
+        self, x_shape: _Shape, gx_shape: _Shape | None = None
+    ) -> _Shape | tuple[_Shape, _Shape]:
+        _check_same_shape(x_shape, gx_shape)
         return (x_shape, x_shape) if self.return_sum else x_shape
 
     def compute_mask(self, inputs: Array, previous_mask: Array | None) -> object:
@@ -165,8 +168,16 @@ class DeepNorm(keras.layers.Layer):
             for name in ("beta", "gamma")
             for kind, module in _OBJECTS.items()
         }
-        plain = {name: getattr(self, name) for name in _NUMBERS_AND_FLAGS}
+        # Keras has replaced each list with one that leads to the whole layer, and cannot be copied.
+        plain = {name: np.asarray(getattr(self, name)).tolist() for name in _NUMBERS_AND_FLAGS}
         return {**super().get_config(), **plain, **objects}
+
+
+def _check_same_shape(x: _Shape, gx: _Shape | None) -> None:
+    if gx is not None and (
+        len(x) != len(gx) or any(None not in (a, b) and a != b for a, b in zip(x, gx, strict=True))
+    ):
+        raise ValueError(f"gx must have x's shape {tuple(x)}, got {tuple(gx)}.")
 
 
 def _normalised_shape(axis: int | Sequence[int], shape: tuple[int | None, ...]) -> tuple[int, ...]:
@@ -184,22 +195,23 @@ def _normalised_shape(axis: int | Sequence[int], shape: tuple[int | None, ...]) 
 class _Scaled(initializers.Initializer):
     """What `deepnet.scaled` makes of a Keras initializer."""
 
-    def __init__(self, initializer: _Identifier, gain: float) -> None:
-        self.initializer, self.gain = initializers.get(initializer), gain
+    def __init__(self, initializer: _Identifier, gain: _gains.GainLike) -> None:
+        self.initializer, self.gain = initializers.get(initializer), _gains.checked(gain)
 
     def __call__(self, shape: Sequence[int], dtype: DTypeLike | None = None) -> Array:
         values: Array = self.initializer(shape, dtype=dtype)
-        return values * self.gain
+        return _gains.times(values, self.gain)
 
     def get_config(self) -> dict[str, object]:
-        return {"initializer": initializers.serialize(self.initializer), "gain": self.gain}
+        gain = np.asarray(self.gain).tolist()
+        return {"initializer": initializers.serialize(self.initializer), "gain": gain}
 
 
 @keras.saving.register_keras_serializable("jax_deepnorm", "ScaledVariance")
 class _ScaledVariance(_Scaled, initializers.VarianceScaling):
     """`EinsumDense` tells only a `VarianceScaling` which axes are inputs, in a changed copy."""
 
-    def __init__(self, initializer: _Identifier, gain: float, **changes: object) -> None:
+    def __init__(self, initializer: _Identifier, gain: _gains.GainLike, **changes: object) -> None:
         super().__init__(initializer, gain)
         if changes:
             self.initializer = self.initializer.from_config(self.initializer.get_config() | changes)

@@ -17,7 +17,8 @@ class DeepNorm(nn.Module):
     The fields are `nn.LayerNorm`'s and `deep_norm`'s. The parameters are `scale` and `bias`, so a
     LayerNorm's checkpoint loads unchanged. The output has x's dtype unless `dtype` is given.
 
-    `use_branch_bias` adds the parameter `branch_bias`, in place of the last Dense's own. With a
+    `use_branch_bias` adds the parameter `branch_bias`, in place of the last Dense's own. It starts
+    at zero, or from `branch_bias_init`, which can also give it partitioning names. With a
     `dropout_rate`, `deterministic`, `rng_collection` and `rng` are as in `nn.Dropout`.
 
     With `norm="rms"` and `use_bias=False`, an RMSNorm's checkpoint loads. With
@@ -43,21 +44,22 @@ class DeepNorm(nn.Module):
     norm: _api.Norm = "layer"
     zero_centered_gamma: bool = False
     return_sum: bool = False
+    branch_bias_init: nn.initializers.Initializer | None = None
 
     @nn.compact
     def __call__(
         self,
         x: ArrayLike,
         gx: ArrayLike,
-        *,
-        branch_scale: ArrayLike | None = None,
         deterministic: bool | None = None,
         rng: Array | None = None,
+        branch_scale: ArrayLike | None = None,
     ) -> Array | tuple[Array, Array]:
         features = _checks.feature_shape(_checks.arrays(x=x))
+        _layers.check_switch("deterministic", self.deterministic, deterministic)
         scale = bias = branch_bias = None
-        if self.use_scale:
-            centered = self.zero_centered_gamma
+        if _checks.flag("use_scale", self.use_scale):
+            centered = _checks.flag("zero_centered_gamma", self.zero_centered_gamma)
             scale_init = _layers.scale_initializer(self.scale_init, centered)
             if self.save == "output" and self.is_initializing():
                 _layers.check_initial_scale(
@@ -66,11 +68,11 @@ class DeepNorm(nn.Module):
                     "scale_init",
                 )
             scale = self.param("scale", scale_init, features, self.param_dtype)
-        if self.use_bias:
+        if _checks.flag("use_bias", self.use_bias):
             bias = self.param("bias", self.bias_init, features, self.param_dtype)
-        if self.use_branch_bias:
-            zeros = nn.initializers.zeros
-            branch_bias = self.param("branch_bias", zeros, features, self.param_dtype)
+        if _checks.flag("use_branch_bias", self.use_branch_bias):
+            init = self.branch_bias_init or nn.initializers.zeros
+            branch_bias = self.param("branch_bias", init, features, self.param_dtype)
         dropout = _layers.dropout(
             self.dropout_rate,
             lambda: nn.merge_param("deterministic", self.deterministic, deterministic),

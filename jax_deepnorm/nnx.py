@@ -22,9 +22,12 @@ class DeepNorm(nnx.Module):
     a LayerNorm's checkpoint loads unchanged. The output has x's dtype unless `dtype` is given.
     To learn alpha, pass an `nnx.Param`.
 
-    `use_branch_bias` adds the parameter `branch_bias`, in place of the last Linear's own; it takes
-    `bias_metadata` too. With a `dropout_rate`, `deterministic`, `rng_collection` and `rngs` are as
-    in `nnx.Dropout`.
+    `use_branch_bias` adds the parameter `branch_bias`, in place of the last Linear's own. It takes
+    `bias_metadata` too, and starts at zero or from `branch_bias_init`.
+
+    With a `dropout_rate`, `deterministic`, `rng_collection` and `rngs` are as in `nnx.Dropout`. The
+    layer keeps a fork of that stream, unless `rngs` has none or `keep_rngs` is False. Without one,
+    its state is a LayerNorm's, and each call takes `rngs`.
 
     With `norm="rms"` and `use_bias=False`, an RMSNorm's checkpoint loads. With
     `zero_centered_gamma`, the default scale starts at 0. With `return_sum`, the call returns
@@ -58,6 +61,7 @@ class DeepNorm(nnx.Module):
         save: _api.Save = "inputs",
         forward_mode: bool = False,
         use_branch_bias: bool = False,
+        branch_bias_init: nnx.Initializer | None = None,
         dropout_rate: float = 0.0,
         deterministic: bool | None = None,
         rng_collection: str = "dropout",
@@ -65,10 +69,18 @@ class DeepNorm(nnx.Module):
         zero_centered_gamma: bool = False,
         return_sum: bool = False,
         rngs: nnx.Rngs,
+        keep_rngs: bool = True,
         bias_metadata: Mapping[str, object] = MappingProxyType({}),
         scale_metadata: Mapping[str, object] = MappingProxyType({}),
     ) -> None:
         _checks.modes(norm, return_sum, save)
+        _layers.check_switch("deterministic", deterministic)
+        self.use_bias = _checks.flag("use_bias", use_bias)
+        self.use_scale = _checks.flag("use_scale", use_scale)
+        self.use_branch_bias = _checks.flag("use_branch_bias", use_branch_bias)
+        self.zero_centered_gamma = _checks.flag("zero_centered_gamma", zero_centered_gamma)
+        self.return_sum = _checks.flag("return_sum", return_sum)
+        self.forward_mode = _checks.flag("forward_mode", forward_mode)
         scale_init = _layers.scale_initializer(scale_init, zero_centered_gamma)
         if use_scale and save == "output":
             _layers.check_initial_scale(
@@ -85,27 +97,27 @@ class DeepNorm(nnx.Module):
 
         self.scale = nnx.data(drawn(scale_init, scale_metadata) if use_scale else None)
         self.bias = nnx.data(drawn(bias_init, bias_metadata) if use_bias else None)
-        if use_branch_bias:
+        if use_branch_bias and branch_bias_init:
+            self.branch_bias = drawn(branch_bias_init, bias_metadata)
+        elif use_branch_bias:  # With no key, so that later layers get those after a LayerNorm.
             self.branch_bias = parameter(jnp.zeros(num_features, param_dtype), bias_metadata)
-        if _checks.rate("dropout_rate", dropout_rate):  # Otherwise the state is a LayerNorm's.
+        rate, keep = (
+            _checks.rate("dropout_rate", dropout_rate),
+            _checks.flag("keep_rngs", keep_rngs),
+        )
+        if rate and keep and (rng_collection in rngs or "default" in rngs):
             self.rngs = rngs[rng_collection].fork()
         self.num_features = num_features
         self.alpha = cast(ArrayLike, alpha)  # A Variable converts itself.
         self.epsilon = epsilon
         self.dtype = dtype
         self.param_dtype = param_dtype
-        self.use_bias = use_bias
-        self.use_scale = use_scale
         self.implementation = implementation
         self.save = save
-        self.forward_mode = forward_mode
-        self.use_branch_bias = use_branch_bias
         self.dropout_rate = dropout_rate
-        self.deterministic = deterministic
+        self.deterministic = None if deterministic is None else bool(deterministic)
         self.rng_collection = rng_collection
         self.norm = norm
-        self.zero_centered_gamma = zero_centered_gamma
-        self.return_sum = return_sum
 
     def __call__(
         self,
@@ -116,6 +128,7 @@ class DeepNorm(nnx.Module):
         deterministic: bool | None = None,
         rngs: nnx.Rngs | nnx.RngStream | Array | None = None,
     ) -> Array | tuple[Array, Array]:
+        _layers.check_switch("deterministic", self.deterministic, deterministic)
         values = (None if p is None else p[...] for p in (self.scale, self.bias, self.branch_bias))
         dropout = _layers.dropout(
             self.dropout_rate,
@@ -137,6 +150,9 @@ class DeepNorm(nnx.Module):
 
     def _draw_key(self, rngs: nnx.Rngs | nnx.RngStream | Array | None) -> Array:
         if rngs is None:
-            raise ValueError("this layer was made without dropout, so pass rngs to its call.")
+            raise ValueError(
+                "this layer has dropout but no random state, so pass rngs to its call. To turn "
+                "dropout off, pass deterministic=True."
+            )
         stream = rngs[self.rng_collection] if isinstance(rngs, nnx.Rngs) else rngs
         return stream() if isinstance(stream, nnx.RngStream) else stream

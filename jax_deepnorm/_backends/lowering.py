@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import sys
 from collections.abc import Sequence
 from typing import cast
 
@@ -46,7 +47,7 @@ def _lower(
         )
         for platform in ctx.platforms or module.platforms
     ]
-    plan, *others = map(choice.plan, calls)
+    plan, *others = map(xla.Xla().plan if _for_tensorflow(module) else choice.plan, calls)
     if any(other != plan for other in others):
         plan = xla.portable(calls[0])
 
@@ -56,6 +57,14 @@ def _lower(
 
     lowered: Sequence[ir.Value[ir.Type]] = mlir.lower_fun(function)(ctx, *operands)
     return lowered
+
+
+def _for_tensorflow(module: mlir.ModuleContext) -> bool:
+    """jax2tf exports inside a `tf.function`, for a runtime that has none of our handlers."""
+    tensorflow = sys.modules.get("tensorflow")
+    return bool(
+        module.lowering_parameters.for_export and tensorflow and tensorflow.inside_function()
+    )
 
 
 def _partitioned_devices(module: mlir.ModuleContext) -> int:

@@ -17,6 +17,8 @@ from jax import Array
 
 _Words = tuple[Array, Array]
 
+LEVELS = 2**16  # Of an element's random bits.
+
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 _ROUNDS = 13
 
@@ -34,7 +36,7 @@ def threefry(key: _Words, counter: _Words) -> _Words:
 
 
 def threshold(rate: float) -> int:
-    return math.ceil(rate * 2**16)
+    return math.ceil(rate * LEVELS)
 
 
 def numbered(shape: tuple[int, ...], axes: Sequence[int]) -> Array:

@@ -41,14 +41,18 @@ def test_bad_depths(layers, error):
 
 @pytest.mark.parametrize(
     "gain",
-    [np.nan, np.inf, deepnet.decoder_only(6), "0.5", pytest.param(10**400, id="huge")],
+    [
+        *(np.nan, np.inf, "0.5", None, pytest.param(10**400, id="huge")),
+        *(deepnet.decoder_only(6), deepnet.encoder_decoder(6, 6)),
+        *([1, np.nan], ["1", "2"], np.array([True, False])),
+    ],
     ids=str,
 )
 def test_bad_gains(gain):
     with pytest.raises((TypeError, ValueError), match="gain must be"):
         deepnet.scaled(nn.initializers.ones, gain)
     with pytest.raises((TypeError, ValueError), match="gain must be"):
-        deepnet.rescale({"a": np.ones(1)}, gain, "a")
+        deepnet.rescale({"a": np.ones((2, 2))}, gain, "a")
 
 
 def test_scaled_keeps_dtype_and_metadata():
@@ -119,6 +123,72 @@ def test_rescale_leaves_an_nnx_modules_random_state(nnx):
     model = nnx.Sequential(nnx.Linear(1, 1, rngs=nnx.Rngs(0)), nnx.Dropout(0.1, rngs=nnx.Rngs(1)))
     scaled, x = deepnet.rescale(model, 0.5, "layers"), jnp.ones((99, 1))
     np.testing.assert_array_equal(scaled(x), model(x) / 2)
+
+
+@pytest.mark.parametrize("kind", [list, np.array, jnp.array])
+def test_a_gain_may_scale_the_value_in_a_fused_qkv(kind):
+    gain, ones = kind([1, 1, 0.5]), jnp.ones((2, 3), jnp.bfloat16)
+    expected = ones.at[:, 2].set(0.5)
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        scaled = deepnet.rescale({"qkv": ones}, gain, "qkv")["qkv"]
+    drawn = deepnet.scaled(nn.initializers.ones, gain)(KEY, ones.shape, ones.dtype)
+    traced = jax.jit(lambda gain: deepnet.rescale([ones], gain, "0")[0])(jnp.array(gain))
+    for result in (scaled, drawn, traced):
+        np.testing.assert_array_equal(result, expected, strict=True)
+
+
+@pytest.mark.parametrize("shape", [(2,), (3, 1), ()], ids=str)
+def test_a_gain_never_changes_an_arrays_shape(shape):
+    with pytest.raises(ValueError, match=r"must broadcast to the shape .* of a/b, got \(3,\)"):
+        deepnet.rescale({"a": {"b": np.ones(shape)}}, [1, 1, 0.5], "b")
+
+
+@pytest.fixture
+def tied(nnx):
+    """Two modules that share a Variable, a submodule and an Rngs, and know their parent."""
+
+    class Part(nnx.Module):
+        def __init__(self, **attributes):
+            for name, value in attributes.items():
+                setattr(self, name, nnx.data(value))
+
+    shared = {"table": nnx.Param(jnp.ones(2)), "sub": Part(raw=jnp.ones(2)), "rngs": nnx.Rngs(0)}
+    model = Part(embed=Part(**shared), head=Part(**shared))
+    model.head.parent = nnx.data(model)
+    return model
+
+
+@pytest.mark.parametrize(
+    "patterns",
+    [["table", "raw"], ["embed/table", "head/sub"], ["head/table", "embed/sub"]],
+    ids=str,
+)
+@pytest.mark.parametrize("in_a_dict", [False, True])
+def test_rescale_keeps_an_nnx_graph_and_scales_what_it_shares_once(nnx, tied, patterns, in_a_dict):
+    model = {"embed": tied.embed, "head": tied.head} if in_a_dict else tied
+    scaled = deepnet.rescale(model, 0.5, patterns)
+    embed, head = scaled.values() if in_a_dict else (scaled.embed, scaled.head)
+    assert embed.table is head.table and embed.sub is head.sub and head.parent.embed is embed
+    assert embed.table[...].tolist() == embed.sub.raw.tolist() == [0.5, 0.5]
+    assert embed.rngs() != head.rngs()
+    assert nnx.graphdef(scaled) == nnx.graphdef(model)
+    assert tied.embed.table[...].tolist() == tied.embed.sub.raw.tolist() == [1, 1]
+    assert tied.embed.rngs.default.count[...] == 0
+
+
+def test_outside_nnx_one_object_under_two_keys_is_two_parameters():
+    dense = {"kernel": np.ones(1)}
+    scaled = deepnet.rescale({"query": dense, "value": dense}, 2, "value")
+    assert scaled == {"query": {"kernel": 1}, "value": {"kernel": 2}}
+
+
+def test_rescale_does_not_pass_over_a_module_that_is_no_pytree(nnx):
+    class Opaque(nnx.Module, pytree=False):
+        def __init__(self):
+            self.kernel = nnx.Param(jnp.ones(1))
+
+    with pytest.raises(TypeError, match=r"Opaque is not a pytree.*nnx\.state"):
+        deepnet.rescale([Opaque(), {"kernel": np.ones(1)}], 2, "kernel")
 
 
 def test_patterns_match_whole_keys_or_raise():

@@ -1,12 +1,13 @@
 """The mask's bits, which never change, and their statistics."""
 
+import contextlib
 import hashlib
 
 import jax
 import numpy as np
 import pytest
 
-from jax_deepnorm import dropout_mask
+from jax_deepnorm import deep_norm, dropout_mask
 from jax_deepnorm._rules import dropout
 from tests.support import block
 
@@ -58,6 +59,27 @@ def test_every_word_of_a_long_key_counts():
 @pytest.mark.parametrize(("rate", "slack"), [(0.1, 4e-4), (0.001, 4e-5), (0, 0), (1, 0)])
 def test_the_share_dropped(rate, slack):
     assert abs(1 - np.mean(np.asarray(dropout_mask(KEY, rate, (4096, 4096)))) - rate) <= slack
+
+
+def test_every_rate_that_is_taken_keeps_the_branchs_mean():
+    """Where the key's bits take every value equally often, the share kept is known exactly."""
+    ones, taken = np.ones((4096, 16), np.float32), []
+    for rate in [0.1, 0.98, 0.99, 0.995, 0.999, 65529 / 65536]:
+        dropout = {"dropout_rate": rate, "dropout_key": KEY}
+        with contextlib.suppress(ValueError):
+            gain = deep_norm(ones, ones, alpha=0, return_sum=True, **dropout)[1].max()
+            taken.append(rate)
+            assert gain * np.mean(np.arange(2**16) >= rate * 2**16) == pytest.approx(1, abs=1e-3)
+    assert taken == [0.1, 0.98, 0.99, 0.995, 65529 / 65536]
+
+
+@pytest.mark.parametrize("generator", jax.config.meta["jax_default_prng_impl"][2]["enum_values"])
+def test_a_raw_key_of_any_default_generator_gives_the_typed_keys_mask(generator):
+    with jax.default_prng_impl(generator):
+        raw, typed = jax.random.PRNGKey(3), jax.random.key(3)
+        np.testing.assert_array_equal(*(dropout_mask(key, 0.5, [256]) for key in (raw, typed)))
+        with pytest.raises(ValueError, match="must be a single key"):
+            dropout_mask(jax.random.split(raw), 0.5, [256])
 
 
 def test_neighbouring_rows_columns_and_keys_are_uncorrelated():

@@ -1,5 +1,7 @@
 """The Keras layer, beside Keras's own LayerNormalization, RMSNormalization and Dropout."""
 
+import copy
+import importlib.util
 import inspect
 import json
 
@@ -177,6 +179,54 @@ def test_the_configuration_has_every_argument():
     assert DeepNorm.from_config(json.loads(json.dumps(config))).get_config() == config
 
 
+def test_lists_and_numpy_values_survive_a_copy_and_an_h5_file(tmp_path):
+    fields = {"alpha": [2.0] * 64, "axis": [np.int64(-1)], "center": np.True_, "dropout_rate": RATE}
+    small = deepnet.scaled(keras.initializers.Ones(), np.linspace(1, 2, 64))
+    layer, x = DeepNorm(**fields, gamma_initializer=small), keras.Input(X.shape[1:])
+    model = trained(keras.Model(x, layer(x, layers.Dense(64)(x))))
+    assert copy.deepcopy(layer.get_config()) == json.loads(json.dumps(layer.get_config()))
+    model.save(tmp_path / "model.h5")
+    for loaded in (keras.saving.load_model(tmp_path / "model.h5"), copy.deepcopy(model)):
+        assert_close(loaded(X), model(X), 0)
+        assert_close(loaded.layers[-1].gamma_initializer((64,)), np.linspace(1, 2, 64, dtype=F32))
+
+
+@pytest.mark.slow
+def test_tensorflow_serves_an_exported_model_alone(tmp_path):
+    export = """
+        import sys, numpy as np
+        from tests.api.test_keras import RATE, TOKENS, classifier, harness, trained
+        for name in (None, "cpu"):
+            model = trained(classifier(dropout_rate=RATE, return_sum=True, implementation=name))
+            model.export(f"{sys.argv[1]}/{name}", verbose=False)
+            y = harness.run("cpu", lambda x: model(x), TOKENS, kernels=["fwd"])
+            np.savez(f"{sys.argv[1]}/{name}.npz", x=TOKENS.astype("int32"), y=y)
+    """
+    serve = """
+        import sys, numpy as np
+        sys.modules["jax"] = sys.modules["jax_deepnorm"] = None
+        import tensorflow as tf
+        for name in (None, "cpu"):
+            case = np.load(f"{sys.argv[1]}/{name}.npz")
+            y = tf.saved_model.load(f"{sys.argv[1]}/{name}").serve(case["x"])
+            np.testing.assert_allclose(y, case["y"], rtol=1e-5)
+    """
+    if not importlib.util.find_spec("tensorflow"):
+        pytest.skip("TensorFlow is not installed")
+    harness.python(export, tmp_path)
+    harness.python(serve, tmp_path)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_block_around_the_layer_narrows_the_stream_unless_told_not_to(autocast):
+    class Block(layers.Layer):
+        def call(self, x):
+            return norm(x, 0 * x)[1]
+
+    norm = built(DeepNorm(alpha=1, return_sum=True, dtype="float32"))
+    assert Block(dtype="mixed_bfloat16", autocast=autocast)(X).dtype == (BF16 if autocast else F32)
+
+
 def test_save_and_load_in_a_new_process(tmp_path):
     model = trained(classifier(dropout_rate=RATE, trainable_alpha=True, norm="rms"))
     model.save(tmp_path / "model.keras")
@@ -222,6 +272,12 @@ def test_shapes_are_known_and_checked_while_a_model_is_built():
     for shape in [(8, 32), (64,)]:
         with pytest.raises(ValueError, match="gx must have x's shape"):
             DeepNorm(alpha=2)(x, keras.Input(shape))
+        for method in (DeepNorm(alpha=2).build, DeepNorm(alpha=2).compute_output_shape):
+            with pytest.raises(ValueError, match="gx must have x's shape"):
+                method(x.shape, (None, *shape))
+    layer = DeepNorm(alpha=2)
+    layer.build(x.shape, x.shape)
+    assert layer.gamma.shape == (64,) and layer.compute_output_shape(x.shape, x.shape) == x.shape
 
 
 def test_a_variable_is_not_taken_for_a_fixed_alpha():

@@ -3,6 +3,7 @@
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import orbax.checkpoint as ocp
 import pytest
 from flax import errors
 
@@ -68,6 +69,16 @@ def test_linen_bad_fields():
         linen(fields={"deterministic": True}, deterministic=True)
     with pytest.raises(ValueError, match="dropout_rate must be from 0 to 1"):
         linen(fields={"dropout_rate": 2}, deterministic=True)
+
+
+def test_linen_remat_and_vmap_reach_every_argument_by_position():
+    remat = nn.remat(DeepNorm, static_argnums=3)(**FIELDS)
+    assert_close(remat.apply({"params": PARAMS}, X, GX, True, None, SCALE), expected())
+    shared = {"variable_axes": {"params": None}, "split_rngs": {"params": False}}
+    mapped = nn.vmap(DeepNorm, in_axes=(None, None, None, 0, 0), **shared)(**FIELDS)
+    keys, scales = jax.random.split(KEY), jnp.stack([SCALE] * 2)
+    y = mapped.apply({"params": PARAMS}, X, GX, False, keys, scales)
+    assert_close(list(y), [expected(key) for key in keys])
 
 
 def test_each_scanned_linen_layer_has_its_own_mask():
@@ -139,7 +150,25 @@ def test_nnx_without_dropout_has_no_random_state(nnx, make):
     layer = make(dropout_rate=0.0)
     assert set(nnx.state(layer)) == set(PARAMS)
     layer.dropout_rate = RATE
-    with pytest.raises(ValueError, match="made without dropout, so pass rngs"):
+    with pytest.raises(ValueError, match="no random state, so pass rngs"):
         call(layer)
     with pytest.raises(ValueError, match="dropout_rate must be from 0 to 1"):
         make(dropout_rate=-1)
+
+
+@pytest.mark.parametrize("stream", ["params", "default"])
+def test_nnx_dropout_with_the_state_and_the_checkpoint_of_a_layer_norm(nnx, stream, tmp_path):
+    from jax_deepnorm.nnx import DeepNorm
+
+    theirs = nnx.LayerNorm(64, rngs=nnx.Rngs(0))
+    nnx.update(theirs, jax.device_put({name: PARAMS[name] for name in ("scale", "bias")}))
+    given = {"rngs": nnx.Rngs(**{stream: 0}), "keep_rngs": stream != "default"}
+    layer = DeepNorm(64, alpha=ALPHA, dropout_rate=RATE, **given)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "theirs", nnx.state(theirs))
+        checkpointer.wait_until_finished()
+        nnx.update(layer, checkpointer.restore(tmp_path / "theirs", nnx.state(layer)))
+    rngs, twin = nnx.Rngs(dropout=3), nnx.Rngs(dropout=3)
+    for _ in range(2):
+        case = CASE | {"branch_bias": 0, "dropout_key": twin.dropout()}
+        assert_close(call(layer, rngs=rngs), block.plain(case))

@@ -143,6 +143,15 @@ def test_our_own_fields_reach_the_operation(make):
     harness.assert_close(found, expected)
 
 
+def test_flops_are_counted_with_the_formulas():
+    def flops(layer, *inputs):
+        return (
+            jax.jit(layer.apply).lower(layer.init(KEY, *inputs), *inputs).cost_analysis()["flops"]
+        )
+
+    assert flops(LinenDeepNorm(alpha=2, implementation="xla"), X, GX) > flops(nn.LayerNorm(), X)
+
+
 def test_bad_fields(make):
     with pytest.raises(ValueError, match="scale_init returns zeros"):
         make(save="output", scale_init=nn.initializers.zeros)
@@ -245,3 +254,21 @@ def test_nnx_metadata_as_in_layer_norm(nnx):
     assert ours.scale.get_metadata() == theirs.scale.get_metadata()
     assert ours.bias.get_metadata() == ours.branch_bias.get_metadata() == theirs.bias.get_metadata()
     assert (ours.scale.decay, ours.bias.group) == (False, "biases")
+
+
+def test_linen_branch_bias_is_partitioned_as_a_denses_bias_is():
+    init = nn.with_partitioning(nn.initializers.ones, ("model",))
+    params, apply = linen(use_branch_bias=True, use_bias=False, branch_bias_init=init)
+    assert nn.get_partition_spec(params) == {"scale": P(), "branch_bias": P("model")}
+    harness.assert_close(apply(params, X, GX), harness.plain(X, GX + 1, ONES, 0))
+    # A stored checkpoint has no box there, whatever the bias has.
+    assert isinstance(linen(use_branch_bias=True, bias_init=init)[0]["branch_bias"], jax.Array)
+
+
+def test_nnx_branch_bias_is_partitioned_as_a_linears_bias_is(nnx):
+    init = nnx.with_partitioning(nnx.initializers.ones, ("model",))
+    with jax.set_mesh(jax.make_mesh((4,), ("model",), (AxisType.Auto,))):
+        ours = nnx_layer(64, alpha=2, use_branch_bias=True, branch_bias_init=init, rngs=nnx.Rngs(0))
+        theirs = nnx.Linear(64, 64, bias_init=init, rngs=nnx.Rngs(0))
+    assert ours.branch_bias.get_metadata() == theirs.bias.get_metadata()
+    assert ours.branch_bias[...].sharding.spec == P("model") and ours.branch_bias[...].all()

@@ -4,6 +4,7 @@ import dataclasses
 import pickle
 
 import equinox as eqx
+import flax.serialization
 import jax
 import keras
 import numpy as np
@@ -101,6 +102,32 @@ def test_pickled_layers(framework, request):
         layer.eval()
         y = nnx.jit(lambda layer: layer(case.x, case.gx))(layer)
         oracle.assert_within({"y": y}, references, names=["y"])
+
+
+def test_a_pickled_linen_layer_with_a_bias_and_dropout():
+    case, _ = block.inputs((3, 8), block.USUAL)
+    layer, key = pickle.loads(fixture("linen_block.pickle")), case["dropout_key"]
+    y, _ = layer.init_with_output(key, case["x"], case["gx"], deterministic=False, rng=key)
+    initial = {"gamma": np.ones(8, "f"), "beta": 0, "branch_bias": 0}
+    harness.assert_close(y, block.plain(case | initial))
+
+
+def test_an_nnx_checkpoint_that_holds_dropouts_random_state(nnx):
+    from jax_deepnorm.nnx import DeepNorm
+
+    fields = {"use_branch_bias": True, "dropout_rate": block.RATE}
+    layer = DeepNorm(8, alpha=ALPHA, **fields, rngs=nnx.Rngs(0))
+    saved, state = (
+        flax.serialization.msgpack_restore(fixture("nnx_dropout.msgpack")),
+        nnx.state(layer),
+    )
+    assert jax.tree.structure(saved) == jax.tree.structure(nnx.to_pure_dict(state))
+    key = saved["rngs"]["key"] = jax.random.wrap_key_data(saved["rngs"]["key"])
+    nnx.replace_by_pure_dict(state, jax.device_put(saved))
+    nnx.update(layer, state)
+    case = block.inputs((3, 8), {})[0] | {"gamma": np.ones(8, "f"), "beta": 0}
+    case |= {"branch_bias": np.arange(8, dtype="f"), "dropout_key": jax.random.fold_in(key, 1)}
+    harness.assert_close(layer(case["x"], case["gx"]), block.plain(case))
 
 
 def test_the_paths_by_which_pickles_name_our_functions_and_results():

@@ -7,7 +7,7 @@ import pytest
 from tests.support import harness
 from tests.support.builds import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 
 
 BLOCKS = {

@@ -1,6 +1,7 @@
 """Beside torchscale, the DeepNet authors' package: its numbers, and what the docs say differs."""
 
 import importlib
+import json
 import re
 import sys
 import types
@@ -87,8 +88,9 @@ def test_an_encoder_matches_in_its_output_and_every_gradient(torchscale):
 
 def assert_recipe(scaled, unscaled, alpha, gain):
     page = (ROOT / "docs/recipe.md").read_text("utf-8")
-    pattern = re.search(r'TORCHSCALE = r"(.*)"', page)[1]
-    harness.assert_close(deepnet.rescale(arrays(unscaled), gain, pattern), arrays(scaled), 1e-6)
+    names = json.loads(re.search(r"(?m)^names = (.*)", page)[1])
+    patterns = [re.search(r'rf"(.*?)"', page)[1].format(name=name) for name in names]
+    harness.assert_close(deepnet.rescale(arrays(unscaled), gain, patterns), arrays(scaled), 1e-6)
     assert [layer.alpha for layer in scaled.layers] == pytest.approx([alpha] * len(scaled.layers))
 
 

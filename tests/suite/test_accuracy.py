@@ -151,6 +151,17 @@ def test_constant_rows_are_exact(implementation, width, gx):
 
 
 @own_kernels
+def test_the_limits_of_a_constant_row(implementation):
+    """The least epsilon still counts. Past 1e25, the first mean's error may overflow if squared."""
+    case, least = oracle.inputs((40, 1000)), np.finfo(F32).tiny
+    levels = np.logspace(18, 37, 40, dtype=F32)[:, None]
+    case = case._replace(x=levels + 0 * case.x, gx=0 * case.x)
+    y = harness.solve(implementation, case, alpha=1, epsilon=least)["y"]
+    exact = (y == case.beta).all(1)
+    assert exact[levels[:, 0] < 1e24].all() and np.isnan(y[~exact]).all()
+
+
+@own_kernels
 def test_constant_rows_are_exact_with_a_traced_alpha(implementation):
     x, gx = np.full((2, 1000), 1000.1, F32), np.full((2, 1000), 0.3, F32)
 
