@@ -1,9 +1,10 @@
 """The Keras layer, beside Keras's own LayerNormalization, RMSNormalization and Dropout."""
 
 import copy
-import importlib.util
 import inspect
 import json
+import platform
+import shutil
 
 import jax
 import keras
@@ -192,6 +193,7 @@ def test_lists_and_numpy_values_survive_a_copy_and_an_h5_file(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 build")
 def test_tensorflow_serves_an_exported_model_alone(tmp_path):
     export = """
         import sys, numpy as np
@@ -211,10 +213,12 @@ def test_tensorflow_serves_an_exported_model_alone(tmp_path):
             y = tf.saved_model.load(f"{sys.argv[1]}/{name}").serve(case["x"])
             np.testing.assert_allclose(y, case["y"], rtol=1e-5)
     """
-    if not importlib.util.find_spec("tensorflow"):
-        pytest.skip("TensorFlow is not installed")
-    harness.python(export, tmp_path)
-    harness.python(serve, tmp_path)
+    # Apart, because Keras imports TensorFlow wherever it finds it.
+    packages = tmp_path / "packages"
+    harness.python("-m", "pip", "install", "--no-compile", "--target", packages, "tensorflow-cpu")
+    harness.python(export, tmp_path, PYTHONPATH=packages)
+    harness.python(serve, tmp_path, PYTHONPATH=packages)
+    shutil.rmtree(packages)
 
 
 @pytest.mark.parametrize("autocast", [False, True])
