@@ -9,9 +9,10 @@ import flax.linen as nn
 import jax
 from jax import Array
 
-from benchmarks import cases, jax_contenders, timing, torch_peer
+from benchmarks import cases, jax_contenders, printing, torch_peer
 from benchmarks.cases import ALPHA, RATE
 from benchmarks.kernels import speedup
+from jax_deepnorm._trial import timing
 from tests.support import block, oracle
 
 Arrays = Mapping[str, Array]
@@ -75,8 +76,8 @@ def main() -> None:
     means = (statistics.geometric_mean(map(r, results.values())) for r in RATIOS.values())
     rows.append(["geometric mean", "", *[""] * len(row), *(f"{mean:.2f}x" for mean in means)])
     rows.append(["target", "", *[""] * len(row), "8x", "3x", "at most 1.5x"])
-    print(f"\n{timing.processor()}; jax {jax.__version__}; times in ms\n")
-    print(timing.table(["shape", "dtype", *row, *RATIOS], rows))
+    print(f"\n{printing.processor()}; jax {jax.__version__}; times in ms\n")
+    print(printing.table(["shape", "dtype", *row, *RATIOS], rows))
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from benchmarks import h100, timing
+from benchmarks import h100, printing
 from benchmarks.cases import ALPHA
 from benchmarks.jax_contenders import flax_norm
 from jax_deepnorm import deep_norm
@@ -54,7 +54,7 @@ def main() -> None:
             flax, ours = best = [min(times) for times in seconds.values()]
             cells = [f"{s:.1f} s, {n:,} lines" for s, n in zip(best, lines.values(), strict=True)]
             rows.append([dtype, layers, *cells, f"{ours / flax:.2f}x"])
-    print(timing.table([f"For the {target}", "Layers", *NORMS, "Time over Flax's"], rows))
+    print(printing.table([f"For the {target}", "Layers", *NORMS, "Time over Flax's"], rows))
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks import timing
+from benchmarks import printing
 
 HERE = Path(__file__).parent
 SOURCES = HERE.parent / "xla_ffi"
@@ -133,7 +133,7 @@ def kernel_table(kernels: list[Kernel]) -> str:
         ]
         for kernel in kernels
     ]
-    return timing.table(header, rows)
+    return printing.table(header, rows)
 
 
 def geometry_table(found: list[Geometry]) -> str:
@@ -151,7 +151,7 @@ def geometry_table(found: list[Geometry]) -> str:
         ]
         for each in found
     ]
-    return timing.table(header, rows)
+    return printing.table(header, rows)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,8 @@ A cell is Flax's time in ms, or the ratio to it.
 
 import jax
 
-from benchmarks import models, timing
+from benchmarks import models
+from jax_deepnorm._trial import timing
 
 
 def timer(case: models.Case, norm: str) -> timing.Timer:

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from benchmarks import cases, timing
+from benchmarks import cases
 from benchmarks.cases import ALPHA, EPSILON
 from jax_deepnorm import deep_norm
+from jax_deepnorm._trial import timing
 from tests.support import oracle
 
 

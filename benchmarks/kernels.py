@@ -11,9 +11,10 @@ import jax
 import numpy as np
 from matplotlib.figure import Figure
 
-from benchmarks import cases, jax_contenders, timing, torch_peer
-from benchmarks.timing import Timing
+from benchmarks import cases, jax_contenders, printing, torch_peer
 from jax_deepnorm import backends
+from jax_deepnorm._trial import timing
+from jax_deepnorm._trial.timing import Timing
 from tests.support import oracle
 
 # (shape's name, dtype, phase) -> contender -> timing
@@ -67,7 +68,7 @@ def phase_table(results: Results, shapes: Shapes, phase: str) -> str:
             ratios = [f"{speedup(row, *names[1:]):.1f}x", f"{ours:.0f}", f"{ours / copy:.0%}"]
             rows.append([f"{key[0]} {shapes[key[0]]}", key[1], *(row[n] for n in names), *ratios])
     header = ["shape", "dtype", *names, "over the best", "GB/s", "of copy"]
-    return f"### {phase.capitalize()}, in ms\n\n{timing.table(header, rows)}"
+    return f"### {phase.capitalize()}, in ms\n\n{printing.table(header, rows)}"
 
 
 def cpu_summary(results: Results, rounds: int) -> str:
@@ -110,7 +111,7 @@ def cpu_summary(results: Results, rounds: int) -> str:
         {name: both_timer(name, (1, 8)) for name in ("ours", "jnp")}, 10 * rounds
     )
     rows.append(["Over jnp on a tiny call, (1, 8)", f"{speedup(tiny, 'jnp'):.2f}x", "1x"])
-    return timing.table(["Forward plus backward", "Measured", "Target"], rows)
+    return printing.table(["Forward plus backward", "Measured", "Target"], rows)
 
 
 def gpu_summary(results: Results) -> str:
@@ -123,7 +124,7 @@ def gpu_summary(results: Results) -> str:
         lead = min((speedup(results[k], *contenders(results)[1:]) for k in keys), default=np.nan)
         rows.append([f"{phase}, of copy bandwidth", f"{share:.0%}", target])
         rows.append([f"{phase}, over the best peer", f"{lead:.2f}x", "1x"])
-    return timing.table(["At the worst width from 512", "Measured", "Target"], rows)
+    return printing.table(["At the worst width from 512", "Measured", "Target"], rows)
 
 
 def plot(results: Results, dtypes: list[str], path: pathlib.Path) -> None:
@@ -159,7 +160,7 @@ def main() -> None:
 
     results, on_cpu = measure(shapes, options), options.device == "cpu"
     packages = ["jax", "flax"] + ["torch"] * (not options.no_torch)
-    facts = [timing.processor() if on_cpu else jax.devices()[0].device_kind]
+    facts = [printing.processor() if on_cpu else jax.devices()[0].device_kind]
     facts += [b.details for b in backends() if b.name == options.device]
     facts += [f"{package} {importlib.metadata.version(package)}" for package in packages]
     summary = cpu_summary(results, options.rounds) if on_cpu else gpu_summary(results)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from benchmarks import timing
+from benchmarks import printing
 from benchmarks.cases import ALPHA, RATE
 from jax_deepnorm.linen import DeepNorm
 
@@ -152,4 +152,4 @@ def report(description: str | None, cells: Callable[[Case, list[str]], list[str]
             for kind, layers in LAYERS.items()
             for dtypes in DTYPES
         ]
-        print(f"\n{timing.table([f'{mode}, {form}', 'dtype', *norms], rows)}", flush=True)
+        print(f"\n{printing.table([f'{mode}, {form}', 'dtype', *norms], rows)}", flush=True)

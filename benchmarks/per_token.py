@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping
 import jax
 from jax import Array
 
-from benchmarks import cases, jax_contenders, timing
+from benchmarks import cases, jax_contenders, printing
+from jax_deepnorm._trial import timing
 from tests.support import block
 
 SHAPE = (8, 512, 512)
@@ -60,9 +61,9 @@ def main() -> None:
         for name, options in (("the norm", {}), ("bias and dropout", block.USUAL))
         for dtype in ("float32", "bfloat16")
     ]
-    print(f"{timing.processor()}; jax {jax.__version__}; shape {SHAPE}")
+    print(f"{printing.processor()}; jax {jax.__version__}; shape {SHAPE}")
     print("Time over the batched call's (target for forward_mode: 1.2x), and temporary memory\n")
-    print(timing.table(["form", "dtype", *contenders()], rows))
+    print(printing.table(["form", "dtype", *contenders()], rows))
 
 
 if __name__ == "__main__":

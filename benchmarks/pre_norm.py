@@ -8,8 +8,9 @@ import flax.linen as nn
 import jax
 from jax import Array
 
-from benchmarks import cases, jax_contenders, timing
+from benchmarks import cases, jax_contenders, printing
 from benchmarks.cases import ALPHA, EPSILON
+from jax_deepnorm._trial import timing
 from tests.support import block, oracle
 
 Row = Mapping[str, timing.Timing]
@@ -72,8 +73,8 @@ def main() -> None:
     means = map(statistics.geometric_mean, zip(*found, strict=True))
     rows.append(["geometric mean", "", *[""] * len(row), *map("{:.2f}x".format, means)])
     rows.append(["target", "", *[""] * len(row), *(target for *_, target in RATIOS.values())])
-    print(f"\n{timing.processor()}; jax {jax.__version__}; times in ms\n")
-    print(timing.table(["shape", "dtype", *row, *RATIOS], rows))
+    print(f"\n{printing.processor()}; jax {jax.__version__}; times in ms\n")
+    print(printing.table(["shape", "dtype", *row, *RATIOS], rows))
 
 
 if __name__ == "__main__":

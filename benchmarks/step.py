@@ -8,10 +8,11 @@ import jax
 import numpy as np
 import optax
 
-from benchmarks import timing
+from benchmarks import printing
 from benchmarks.cases import RATE
 from examples import transformer
 from examples.transformer import Decoder
+from jax_deepnorm._trial import timing
 
 VARIANTS: dict[str, dict[str, Any]] = {
     "Flax's LayerNorm": {"residual": "flax"},
@@ -58,14 +59,14 @@ def report(size: dict[str, float], tokens: tuple[int, int], rounds: int) -> str:
             ratio = time.over(times[BASELINE])
             low, high = ratio.interval
             row += [str(time), f"{ratio.median - 1:+.1%} ({low - 1:+.1%} to {high - 1:+.1%})"]
-    return timing.table(header, rows)
+    return printing.table(header, rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.step", description=__doc__)
     parser.add_argument("--rounds", type=int, default=21, help="0 measures memory only")
     rounds, wide = parser.parse_args().rounds, {"width": 512, "ffn": 2048, "heads": 8}
-    print(f"{timing.processor()}; jax {jax.__version__}\n")
+    print(f"{printing.processor()}; jax {jax.__version__}\n")
     for dropout in (RATE, 0.0):
         for size, tokens, timed in [
             ({"depth": 48, **wide}, (16, 128), False),

@@ -10,7 +10,8 @@ import os
 
 import _jax_deepnorm_native as native
 
-from benchmarks import cases, jax_contenders, timing
+from benchmarks import cases, jax_contenders, printing
+from jax_deepnorm._trial import timing
 from tests.support import oracle
 
 THREADS = (16, 32, 48, 64, 96, 128)
@@ -43,7 +44,7 @@ def best_possible() -> str:
             path = functools.partial(longest_path, shape, cases.DTYPES[dtype].itemsize)
             gains = (f"{path(1) / path(threads):.1f}x" for threads in THREADS)
             rows.append([f"{name} {shape}", dtype, f"{forward_tasks}, {backward_tasks}", *gains])
-    return timing.table(["shape", "dtype", "tasks", *map(str, THREADS)], rows)
+    return printing.table(["shape", "dtype", "tasks", *map(str, THREADS)], rows)
 
 
 @functools.lru_cache(maxsize=1)
@@ -78,7 +79,7 @@ def sweep(dtype: str, rounds: int) -> str:
             timers = {count: functools.partial(ask, count, name) for count in processes}
             one, *more = timing.interleave(timers, rounds).values()
             rows.append([f"{name} {shape}", one, *(f"{one.over(t).median:.2f}x" for t in more)])
-    return timing.table([dtype, "ms on 1 thread", *(f"on {count}" for count in counts[1:])], rows)
+    return printing.table([dtype, "ms on 1 thread", *(f"on {count}" for count in counts[1:])], rows)
 
 
 def main() -> None:
@@ -88,7 +89,7 @@ def main() -> None:
     arguments = parser.parse_args()
     print("The best speed-up that the split allows, by threads. A count, not a time.\n")
     print(best_possible(), end="\n\n", flush=True)
-    print(f"The measured speed-up; {timing.processor()}\n")
+    print(f"The measured speed-up; {printing.processor()}\n")
     print(sweep(arguments.dtype, arguments.rounds))
 
 

@@ -7,7 +7,8 @@ import signal
 import time
 from typing import Any
 
-from benchmarks import cases, timing
+from benchmarks import cases
+from jax_deepnorm._trial import timing
 from tests.support import oracle
 
 NAMES = ("torch", "torch.compile")

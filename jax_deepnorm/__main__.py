@@ -13,24 +13,28 @@ import jax
 
 from jax_deepnorm import backends, deep_norm_fwd, deep_norm_grad
 from jax_deepnorm._backends import Implementation, known_answer
+from jax_deepnorm._backends.base import Backend
 from jax_deepnorm._backends.choice import TABLE, VARIABLE
 from jax_deepnorm._backends.known_answer import ALPHA, EPSILON
 from jax_deepnorm._backends.status import find_device
 from jax_deepnorm._ffi.modules import local_device
-from jax_deepnorm._rules.signatures import Arrays
+from jax_deepnorm._op.signatures import Arrays
 from jax_deepnorm._trial import answers, race
 
 
-def _check(name: Implementation | None) -> None:
+def _check(backend: Backend | None) -> None:
+    """None stands for the default."""
+    name = cast(Implementation | None, backend and backend.name)
+
     def forward(arrays: Arrays) -> Arrays:
         return deep_norm_fwd(**arrays, alpha=ALPHA, epsilon=EPSILON, implementation=name)._asdict()
 
     def backward(arrays: Arrays) -> Arrays:
         return deep_norm_grad(**arrays, alpha=ALPHA, implementation=name)._asdict()
 
-    device = find_device(TABLE[name or "xla"])[0]
+    device = find_device(backend)[0] if backend else jax.local_devices()[0]
     known_answer.check(forward, backward, device)
-    if name == "cuda":
+    if backend and backend.on_trial:
         with jax.default_device(device):
             answers.check(name)
 
@@ -39,7 +43,7 @@ def _verdict(name: str, available: bool, details: str) -> tuple[str, str]:
     if not available:
         return "FAILED" if os.environ.get(TABLE[name].setting or "") else "unavailable", details
     try:
-        _check(None if name == "default" else cast(Implementation, name))
+        _check(TABLE.get(name))
     except Exception as error:  # Report it, and go on to the other backends.
         return "FAILED", f"{error} ({details})"
     return "ok", details
@@ -62,11 +66,12 @@ def _main() -> int:
     for name, available, details in rows:
         verdicts[name], details = _verdict(name, available, details)
         print(f"{name:8}{verdicts[name]:13}" + details.replace("\n", "\n" + " " * 21), flush=True)
-    if verdicts["cuda"] == "ok":
-        with jax.default_device(find_device(TABLE["cuda"])[0]):
-            race.report()
-    elif local_device("cuda"):
-        print(f"\nKeep the default on this GPU: leave {VARIABLE} unset.")
+    for backend in (row for row in TABLE.values() if row.on_trial):
+        if verdicts[backend.name] == "ok":
+            with jax.default_device(find_device(backend)[0]):
+                race.report()
+        elif any(map(local_device, backend.platforms or ())):
+            print(f"\nKeep the default on this GPU: leave {VARIABLE} unset.")
     return int("FAILED" in verdicts.values())
 
 

@@ -11,18 +11,12 @@ from jax.typing import ArrayLike
 
 from jax_deepnorm import _backends, _checks, _operands
 from jax_deepnorm._backends import Implementation
-from jax_deepnorm._rules import dropout, jvp, meshes, primitives, vjp
+from jax_deepnorm._op import dropout
+from jax_deepnorm._op.operation import Operation
+from jax_deepnorm._op.options import Norm, Options, Save
+from jax_deepnorm._op.signatures import BACKWARD, BARE_SUMS, FORWARD, Arrays, compute_dtype
+from jax_deepnorm._rules import jvp, meshes, primitives, vjp
 from jax_deepnorm._rules.caching import jitted
-from jax_deepnorm._rules.signatures import (
-    BACKWARD,
-    BARE_SUMS,
-    FORWARD,
-    Arrays,
-    Norm,
-    Options,
-    Save,
-    compute_dtype,
-)
 
 jvp.register()
 
@@ -280,19 +274,19 @@ def _deep_norm(arrays: Arrays, options: Options, zero_centered: bool) -> Arrays:
     operands = _operands.complete(
         FORWARD, arrays, _checks.feature_shape(arrays), options, zero_centered
     )
-    outputs = vjp.outputs(operands, options)
+    outputs = vjp.outputs(Operation.on(operands, FORWARD, options), operands)
     return {name: meshes.like(output, arrays["x"]) for name, output in outputs.items()}
 
 
 def _deep_norm_fwd(arrays: Arrays, options: Options) -> Arrays:
     operands = _operands.complete(FORWARD, arrays, _checks.feature_shape(arrays), options)
-    results = primitives.bind(FORWARD, operands, options)
+    results = primitives.bind(Operation.on(operands, FORWARD, options), operands)
     return results | {"y": meshes.like(results["y"], arrays["x"])}
 
 
 def _deep_norm_grad(arrays: Arrays, options: Options) -> Arrays:
     operands = _operands.complete(BACKWARD, arrays, _checks.normalised_shape(arrays), options)
-    results = primitives.bind(BACKWARD, operands, options, BARE_SUMS)
+    results = primitives.bind(Operation.on(operands, BACKWARD, options, BARE_SUMS), operands)
     return results | {f"d{n}": meshes.like(results[f"d{n}"], arrays[n]) for n in ("x", "gx")}
 
 

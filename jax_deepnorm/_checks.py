@@ -11,8 +11,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_deepnorm._rules import dropout
-from jax_deepnorm._rules.signatures import Arrays, DType
+from jax_deepnorm._op import dropout
+from jax_deepnorm._op.signatures import Arrays, DType
 
 _DTYPES = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64)))
 

@@ -42,7 +42,7 @@ def times(tree: _Tree, gain: Gain, name: str = "the initializer's result") -> _T
         return dataclasses.replace(tree, raw_value=times(tree.raw_value, gain))  # type: ignore[attr-defined, type-var]
 
     def product(array: Array) -> Array:
-        if isinstance(gain, float):
+        if isinstance(gain, int | float):
             return array * gain
         if not _checks.can_broadcast(gain.shape, array.shape):
             raise ValueError(

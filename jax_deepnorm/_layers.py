@@ -14,8 +14,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_deepnorm import _checks
 from jax_deepnorm._api import Implementation, Norm, Save, deep_norm
-from jax_deepnorm._rules import formulas
-from jax_deepnorm._rules.signatures import compute_dtype
+from jax_deepnorm._op import formulas
+from jax_deepnorm._op.signatures import compute_dtype
 
 
 class Fields(Protocol):

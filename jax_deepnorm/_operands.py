@@ -5,8 +5,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from jax_deepnorm._rules import dropout, meshes, reverse
-from jax_deepnorm._rules.signatures import Arrays, Options, Signature, compute_dtype
+from jax_deepnorm import _backends
+from jax_deepnorm._op import dropout
+from jax_deepnorm._op.options import Options
+from jax_deepnorm._op.signatures import Arrays, Signature, compute_dtype, names
+from jax_deepnorm._rules import meshes, reverse
 
 
 def complete(
@@ -17,14 +20,14 @@ def complete(
     zero_centered: bool = False,
 ) -> Arrays:
     x, operands = arrays["x"], dict(arrays)
-    split = options.implementation == "xla" and meshes.splits_rows(jax.typeof(x), len(features))
+    split = meshes.splits_rows(jax.typeof(x), len(features))
+    split &= _backends.takes_split_rows(options.implementation)
     layout = meshes.Layout(x, len(features), whole_rows=not split)
     dtype = compute_dtype(array for array in arrays.values() if array.ndim)
-    names = {slot.name for slot in signature.operands}
     if zero_centered and "gamma" in arrays:
         operands["gamma"] = 1 + arrays["gamma"].astype(dtype)
     for name, fill in (("gamma", jnp.ones), ("beta", jnp.zeros)):
-        if name in names and name not in arrays:
+        if name in names(signature.operands) and name not in arrays:
             operands[name] = fill(features, x.dtype)
     for name in ("alpha", "branch_scale"):
         if name in arrays and arrays[name].ndim == 0:

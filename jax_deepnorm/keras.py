@@ -9,7 +9,7 @@ from jax.typing import ArrayLike, DTypeLike
 from keras import constraints, initializers, regularizers
 
 from jax_deepnorm import _api, _checks, _gains, _layers
-from jax_deepnorm._rules.signatures import compute_dtype
+from jax_deepnorm._op.signatures import compute_dtype
 
 __all__ = ["DeepNorm"]
 

@@ -1,9 +1,16 @@
 """Who runs a call. Importing this gives the primitives their lowering."""
 
 from jax_deepnorm._backends import lowering
-from jax_deepnorm._backends.choice import Implementation, resolve
+from jax_deepnorm._backends.choice import Implementation, resolve, takes_split_rows
 from jax_deepnorm._backends.status import BackendStatus, backends, export_checks
 
-__all__ = ["BackendStatus", "Implementation", "backends", "export_checks", "resolve"]
+__all__ = [
+    "BackendStatus",
+    "Implementation",
+    "backends",
+    "export_checks",
+    "resolve",
+    "takes_split_rows",
+]
 
 lowering.register()

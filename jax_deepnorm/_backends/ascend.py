@@ -7,18 +7,21 @@ import os
 import jax
 
 from jax_deepnorm._backends import known_answer
-from jax_deepnorm._backends.base import Call
+from jax_deepnorm._backends.base import Call, Plan, Refused
 from jax_deepnorm._backends.native import FLOAT32, DTypes, NativeBackend, common_dtype
+from jax_deepnorm._backends.xla import Xla
 from jax_deepnorm._ffi import modules
 from jax_deepnorm._ffi.grouping import Grouping
 from jax_deepnorm._ffi.modules import NATIVE, Handlers, Unavailable
-from jax_deepnorm._rules.signatures import (
+from jax_deepnorm._op.operation import Operation
+from jax_deepnorm._op.options import Options
+from jax_deepnorm._op.signatures import (
     BACKWARD,
+    BACKWARD_FROM_OUTPUT,
     BARE_SUMS,
     FORWARD,
     Arrays,
     Element,
-    Options,
     Signature,
 )
 
@@ -30,7 +33,6 @@ class Ascend(NativeBackend):
     name = "ascend"
     platforms = (*_PLUGINS, "cpu")
     default_on = tuple(_PLUGINS)
-    targets = (FORWARD.name, BACKWARD.name)
     handlers: Handlers = Handlers(NATIVE, "ascend_offload", name, "cpu")
     setting = "JAX_DEEPNORM_ASCEND_DEVICE"
 
@@ -48,6 +50,19 @@ class Ascend(NativeBackend):
             )
         route = "offload, used only when named" if platform == "cpu" else f"resident on {platform}"
         return f"{route}: card {card}, {soc}, {native.ascend_library()}"
+
+    def plan(self, call: Call) -> Plan:
+        if call.op.options.norm == "rms":
+            raise Refused("it has no kernel for norm='rms'")
+        if call.op.signature is BACKWARD_FROM_OUTPUT:  # CANN has no such operator.
+            return Xla().plan(call)
+        return super().plan(call)
+
+    def fuses(self, call: Call) -> bool:
+        """The operators know the bare formula, and the backward always gives both its sums."""
+        op = call.op
+        whole = op.signature is FORWARD or all(map(op.uses, BARE_SUMS))
+        return whole and not (op.has_extras or op.options.return_sum)
 
     def dtypes(self, call: Call) -> DTypes:
         """The operators take one dtype for the activations and the parameters."""
@@ -79,11 +94,11 @@ def _card(platform: str) -> tuple[int, str]:
 
 def _probe(platform: str) -> str:
     """What went wrong when both operators ran on a known problem, or ""."""
-    options = Options(known_answer.ALPHA, epsilon=known_answer.EPSILON, present=BARE_SUMS)
+    options = Options(known_answer.ALPHA, epsilon=known_answer.EPSILON)
 
     def run(signature: Signature, arrays: Arrays) -> Arrays:
         types = {name: jax.typeof(array) for name, array in arrays.items()}
-        call = Call(signature.used_by(options), options, types, platform)
+        call = Call(Operation.on(types, signature, options, BARE_SUMS), types, platform)
         return Ascend().custom_call(call)(arrays)
 
     forward, backward = functools.partial(run, FORWARD), functools.partial(run, BACKWARD)

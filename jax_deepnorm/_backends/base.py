@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping
 from jax.core import ShapedArray
 
 from jax_deepnorm._ffi.modules import Handlers
-from jax_deepnorm._rules.signatures import Arrays, Options, Signature
+from jax_deepnorm._op.operation import Operation
+from jax_deepnorm._op.signatures import Arrays, names
 
 # From a call's operands to its results. Plans that lower alike compare equal.
 Plan = Callable[[Arrays], Arrays]
@@ -15,12 +16,20 @@ Plan = Callable[[Arrays], Arrays]
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    signature: Signature  # Only the slots in use.
-    options: Options
+    op: Operation
     operands: Mapping[str, ShapedArray]
     platform: str
     devices: int = 1  # How many XLA's partitioner may spread one array over.
     for_export: bool = False
+
+    @property
+    def stream(self) -> ShapedArray:
+        return self.operands[self.op.signature.stream]
+
+    def narrowed(self, op: Operation) -> "Call":
+        """The call of another operation, on some of these operands."""
+        operands = {name: self.operands[name] for name in names(op.operands)}
+        return dataclasses.replace(self, op=op, operands=operands)
 
 
 class Refused(ValueError):
@@ -32,7 +41,8 @@ class Backend(abc.ABC):
     platforms: tuple[str, ...] | None  # Where it can be named. None is anywhere, with no set-up.
     default_on: tuple[str, ...] = ()  # Where implementation=None tries it before "xla".
     takes_float64 = False
-    targets: tuple[str, ...] = ()  # Its FFI targets' names after "jax_deepnorm_<name>_".
+    takes_split_rows = False  # Otherwise a row that is spread over devices is gathered first.
+    on_trial = False  # `python -m jax_deepnorm` checks it in depth, and times it.
     handlers: Handlers | None = None  # Those that can be registered at import.
     setting: str | None = None  # Whoever sets this environment variable expects it to run.
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from jax_deepnorm._backends import xla
 from jax_deepnorm._backends.base import Call, Plan
-from jax_deepnorm._rules.signatures import Arrays, Element
+from jax_deepnorm._op.signatures import Arrays, Element
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,15 +29,7 @@ class _ByRow:
 
 
 def plan(call: Call, plan_kernel: Callable[[Call], Plan]) -> Plan:
-    signature, options = call.signature, call.options
-    sums = {slot.name for slot in signature.results if slot.element is Element.WIDE}
-    operands = tuple(slot for slot in signature.operands if slot.only_for is None)
-    results = tuple(slot for slot in signature.results if slot.name not in sums)
-    present = options.present & {slot.name for slot in operands + results}
-    without_sums = dataclasses.replace(
-        call,
-        signature=dataclasses.replace(signature, operands=operands, results=results),
-        options=dataclasses.replace(options, present=present, sums_by_row=False),
-        operands={slot.name: call.operands[slot.name] for slot in operands},
-    )
-    return _ByRow(plan_kernel(without_sums), tuple(without_sums.operands), xla.portable(call))
+    sums = [slot.name for slot in call.op.results if slot.element is Element.WIDE]
+    op = call.op.without(sums + [slot.name for slot in call.op.operands if slot.only_for])
+    unsummed = call.narrowed(op.with_form(dataclasses.replace(op.form, sums_by_row=False)))
+    return _ByRow(plan_kernel(unsummed), tuple(unsummed.operands), xla.portable_plan(call))

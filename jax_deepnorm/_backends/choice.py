@@ -14,7 +14,7 @@ from jax_deepnorm._backends.cpu import Cpu
 from jax_deepnorm._backends.cuda import Cuda
 from jax_deepnorm._backends.xla import Xla
 from jax_deepnorm._ffi.modules import Unavailable, local_device
-from jax_deepnorm._rules.signatures import DType
+from jax_deepnorm._op.signatures import DType
 
 Implementation = Literal["xla", "cpu", "cuda", "ascend"]
 TABLE: dict[str, Backend] = {row.name: row for row in (Xla(), Cpu(), Cuda(), Ascend())}
@@ -39,8 +39,13 @@ def resolve(implementation: str | None, dtype: DType, split_rows: bool) -> str |
     return str(name)
 
 
+def takes_split_rows(name: str | None) -> bool:
+    """For a name from `resolve`."""
+    return name is not None and TABLE[name].takes_split_rows
+
+
 def plan(call: Call) -> Plan:
-    name = call.options.implementation
+    name = call.op.options.implementation
     return _plan_default(call) if name is None else _plan_named(TABLE[name], call)
 
 

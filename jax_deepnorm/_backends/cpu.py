@@ -1,13 +1,12 @@
 """The "cpu" backend: our SIMD kernels, on XLA's thread pool."""
 
-from jax_deepnorm._backends.native import BLOCK_TARGETS, NativeBackend
+from jax_deepnorm._backends.native import NativeBackend
 from jax_deepnorm._ffi import modules
 
 
 class Cpu(NativeBackend):
     name = "cpu"
     platforms = default_on = ("cpu",)
-    targets = NativeBackend.targets + BLOCK_TARGETS
     handlers: modules.Handlers = modules.Handlers(modules.NATIVE, "cpu", name, "cpu")
     setting = "JAX_DEEPNORM_CPU_ISA"
 

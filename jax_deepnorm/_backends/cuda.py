@@ -6,11 +6,13 @@ import functools
 import jax
 
 from jax_deepnorm._backends.base import Call, Plan
-from jax_deepnorm._backends.native import BLOCK_TARGETS, NativeBackend
+from jax_deepnorm._backends.native import NativeBackend
+from jax_deepnorm._backends.xla import gpu
 from jax_deepnorm._ffi import modules
 from jax_deepnorm._ffi.grouping import Grouping, Shape
-from jax_deepnorm._rules import formulas, gpu_formulas
-from jax_deepnorm._rules.signatures import FORWARD, Arrays, Options, Role
+from jax_deepnorm._op import formulas
+from jax_deepnorm._op.operation import Operation
+from jax_deepnorm._op.signatures import FORWARD, Arrays, Role, names
 
 _MODULE = modules.Module(
     "_jax_deepnorm_cuda",
@@ -35,11 +37,11 @@ def _probe(handlers: modules.Handlers, ordinal: int) -> str:
 @dataclasses.dataclass(frozen=True)
 class _DxFromDgx:
     kernel: Plan
-    options: Options
+    op: Operation
 
     def __call__(self, arrays: Arrays) -> Arrays:
-        results, axes = self.kernel(arrays), formulas.Axes(arrays, self.options)
-        dx = gpu_formulas.dx_from_dgx(results["dgx"], arrays, self.options, axes)
+        results, axes = self.kernel(arrays), formulas.Axes(arrays, self.op)
+        dx = gpu.dx_from_dgx(results["dgx"], arrays, self.op, axes)
         return {**results, "dx": dx}
 
 
@@ -47,7 +49,7 @@ class Cuda(NativeBackend):
     name = "cuda"
     platforms = ("cuda",)
     default_on = ()  # Not until it has passed the tests, and beaten "xla", on a real GPU.
-    targets = NativeBackend.targets + BLOCK_TARGETS
+    on_trial = True
     # XLA never finds a target that is registered for a lower-case "cuda".
     handlers: modules.Handlers = modules.Handlers(_MODULE, "cuda", name, "CUDA")
 
@@ -56,21 +58,15 @@ class Cuda(NativeBackend):
         return f"{_probe(self.handlers, ordinal)}; used only when named"
 
     def plan(self, call: Call) -> Plan:
-        signature, options = call.signature, call.options
-        types = signature.result_types(call.operands, options)
-        if "dx" in types and gpu_formulas.stores_dgx_alone(
-            options, types["dx"].dtype, types["dgx"].dtype
-        ):
-            results = tuple(slot for slot in signature.results if slot.name != "dx")
-            shorter = dataclasses.replace(signature, results=results)
-            return _DxFromDgx(super().plan(dataclasses.replace(call, signature=shorter)), options)
+        if call.op.uses("dx") and gpu.stores_dgx_alone(call.op):
+            return _DxFromDgx(super().plan(call.narrowed(call.op.without(["dx"]))), call.op)
         return super().plan(call)
 
     def workspace(self, call: Call, grouping: Grouping) -> Shape | None:
         """The backward's sums over rows, for each slab of a group's rows that a block may take."""
-        if call.signature.name == FORWARD.name:
+        if call.op.signature is FORWARD:
             return None
-        sums = sum(slot.role is Role.PARAMETER for slot in call.signature.results)
+        sums = len(names(call.op.results, Role.PARAMETER))
         slabs = jax.core.min_dim(
             (_MOST_SLABS * call.devices - 1) // grouping.groups + 1,
             (grouping.rows - 1) // _FEWEST_ROWS + 1,

@@ -1,11 +1,12 @@
-"""A quick check that a forward and a backward compute the right thing on a device."""
+"""The operation in NumPy float64, and a quick check of a device against it."""
 
 from collections.abc import Callable, Mapping
 
 import jax
 import numpy as np
 
-from jax_deepnorm._rules.signatures import Arrays
+from jax_deepnorm._op.options import Norm
+from jax_deepnorm._op.signatures import Arrays
 
 ALPHA, EPSILON, SHAPE = 1.5, 1e-5, (8, 64)
 
@@ -16,8 +17,29 @@ _Operation = Callable[[Arrays], Arrays]
 Exact = Mapping[str, np.typing.NDArray[np.float64]]
 
 
+def solve(given: Exact, norm: Norm = "layer") -> Exact:
+    """Every result, for a matrix of rows. "mask" holds dropout's factor for each element."""
+    defaults = {"alpha": ALPHA, "branch_bias": 0, "branch_scale": 1, "mask": 1, "dh": 0}
+    a = {name: np.asarray(value, np.float64) for name, value in {**defaults, **given}.items()}
+    branch, centres = (a["gx"] + a["branch_bias"]) * a["mask"], norm == "layer"
+    h, t = a["alpha"] * a["x"] + branch * a["branch_scale"], a["dy"] * a["gamma"]
+    mean = centres * h.mean(1, keepdims=True)
+    rstd = (np.square(h - mean).mean(1, keepdims=True) + EPSILON) ** -0.5
+    n = (h - mean) * rstd
+    dh = rstd * (t - centres * t.mean(1, keepdims=True) - n * (t * n).mean(1, keepdims=True))
+    dh += a["dh"]
+    dgx = dh * a["branch_scale"] * a["mask"]
+    terms = {"dbeta": a["dy"], "dgamma": a["dy"] * n, "dalpha": dh * a["x"]}
+    terms |= {"dbranch_bias": dgx, "dbranch_scale": dh * branch}
+    found = {"y": n * a["gamma"] + a["beta"], "h": h, "mean": mean, "rstd": rstd}
+    found |= {"dx": a["alpha"] * dh, "dgx": dgx}
+    return found | {name: term.sum(0) for name, term in terms.items()}
+
+
 def compare(results: Arrays, expected: Exact, tolerance: float, where: str = "") -> None:
     for name, reference in expected.items():
+        if name not in results:
+            continue
         difference = np.asarray(results[name], np.float64) - reference
         error = np.linalg.norm(difference) / np.linalg.norm(reference)
         if not error <= tolerance:
@@ -29,12 +51,8 @@ def check(forward: _Operation, backward: _Operation, device: jax.Device | None) 
     rng = np.random.default_rng()
     x, gx, dy = rng.standard_normal((3, *SHAPE)) + 0.5
     gamma, beta = rng.standard_normal((2, SHAPE[1]))
-    h, t = ALPHA * x + gx, dy * gamma
-    mean, rstd = h.mean(1, keepdims=True), (h.var(1, keepdims=True) + EPSILON) ** -0.5
-    n = (h - mean) * rstd
-    dgx = rstd * (t - t.mean(1, keepdims=True) - n * (t * n).mean(1, keepdims=True))
-    expected = {"y": n * gamma + beta, "mean": mean, "rstd": rstd, "dx": ALPHA * dgx, "dgx": dgx}
-    expected |= {"dbeta": dy.sum(0), "dgamma": (dy * n).sum(0)}
+    expected = solve({"x": x, "gx": gx, "gamma": gamma, "beta": beta, "dy": dy})
+    mean, rstd = expected["mean"], expected["rstd"]
 
     def run(function: _Operation, **arrays: np.typing.NDArray[np.float64]) -> Arrays:
         operands = {n: jax.device_put(a.astype(np.float32), device) for n, a in arrays.items()}

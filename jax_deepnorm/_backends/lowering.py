@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import sys
 from collections.abc import Sequence
@@ -16,31 +15,28 @@ from jax.interpreters import mlir
 from jax_deepnorm._backends import choice, xla
 from jax_deepnorm._backends.base import Call
 from jax_deepnorm._ffi import modules
+from jax_deepnorm._op.operation import Operation
+from jax_deepnorm._op.signatures import by_name, names
 from jax_deepnorm._rules.primitives import PRIMITIVES
-from jax_deepnorm._rules.signatures import Options, Signature, by_name
 
 
 def register() -> None:
     # JAX gives each platform named here its own branch of a multi-platform export. It refuses a
     # plugin's name, so plugins come through the default rule.
-    for signature, primitive in PRIMITIVES.items():
+    for primitive in PRIMITIVES.values():
         for platform in (None, "cpu", *xla.GPU_PLATFORMS):
-            mlir.register_lowering(primitive, functools.partial(_lower, signature), platform)
+            mlir.register_lowering(primitive, _lower, platform)
     modules.register_where_safe(row.handlers for row in choice.TABLE.values() if row.handlers)
 
 
 def _lower(
-    signature: Signature,
-    ctx: mlir.LoweringRuleContext,
-    *operands: ir.Value[ir.Type],
-    options: Options,
+    ctx: mlir.LoweringRuleContext, *operands: ir.Value[ir.Type], op: Operation
 ) -> Sequence[ir.Value[ir.Type]]:
-    used, module = signature.used_by(options), ctx.module_context
+    module = ctx.module_context
     calls = [
         Call(
-            used,
-            options,
-            by_name(used.operands, cast(Sequence[ShapedArray], ctx.avals_in)),
+            op,
+            by_name(op.operands, cast(Sequence[ShapedArray], ctx.avals_in)),
             platform,
             _partitioned_devices(module),
             module.lowering_parameters.for_export,
@@ -49,11 +45,11 @@ def _lower(
     ]
     plan, *others = map(xla.Xla().plan if _for_tensorflow(module) else choice.plan, calls)
     if any(other != plan for other in others):
-        plan = xla.portable(calls[0])
+        plan = xla.portable_plan(calls[0])
 
     def function(*arrays: Array) -> list[Array]:
-        results = plan(by_name(used.operands, arrays))
-        return [results[slot.name] for slot in used.results]
+        results = plan(by_name(op.operands, arrays))
+        return [results[name] for name in names(op.results)]
 
     lowered: Sequence[ir.Value[ir.Type]] = mlir.lower_fun(function)(ctx, *operands)
     return lowered

@@ -1,12 +1,14 @@
 """What users can ask about the table of backends."""
 
+import contextlib
 from typing import NamedTuple
 
 import jax
 
 from jax_deepnorm._backends.base import Backend
 from jax_deepnorm._backends.choice import TABLE
-from jax_deepnorm._ffi.modules import Unavailable, local_device, target_name
+from jax_deepnorm._ffi.custom_call import TARGETS
+from jax_deepnorm._ffi.modules import NATIVE, Unavailable, local_device, target_name
 
 
 class BackendStatus(NamedTuple):
@@ -39,8 +41,12 @@ def backends() -> tuple[BackendStatus, ...]:
 
 def export_checks() -> list[jax.export.DisabledSafetyCheck]:
     """The `disabled_checks` with which `jax.export.export` accepts our custom calls."""
+    targets = set(TARGETS)
+    with contextlib.suppress(Unavailable):  # A program may call an export that has older ones.
+        targets.update(NATIVE.load().cpu)
     return [
         jax.export.DisabledSafetyCheck.custom_call(target_name(backend.name, target))
         for backend in TABLE.values()
-        for target in backend.targets
+        if backend.handlers
+        for target in sorted(targets)
     ]

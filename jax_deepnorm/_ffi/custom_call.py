@@ -14,28 +14,31 @@ from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 from jax_deepnorm._ffi.grouping import Grouping, Shape
-from jax_deepnorm._rules import formulas, meshes
-from jax_deepnorm._rules.signatures import Arrays, Element, Options, Signature
+from jax_deepnorm._ffi.modules import target_name
+from jax_deepnorm._op import formulas
+from jax_deepnorm._op.operation import Operation
+from jax_deepnorm._op.signatures import FORWARD, Arrays, Element, names
+from jax_deepnorm._rules import meshes
+
+# After "jax_deepnorm_<backend>_". xla_ffi/common/buffers.h defines what they take.
+TARGETS = FORWARD_TARGET, BACKWARD_TARGET = "fwd_block", "bwd_block"
 
 _EXPORT_ADVICE = "export with disabled_checks=jax_deepnorm.export_checks()"
 
 
 @dataclasses.dataclass(frozen=True)
 class CustomCall:
-    target: str
-    signature: Signature  # Only the slots in use.
-    options: Options
-    attributes: Mapping[str, np.generic | str] = dataclasses.field(hash=False)
-    dtypes: Mapping[Element, np.dtype[np.number]] = dataclasses.field(
-        hash=False
-    )  # As the handler takes them.
+    backend: str
+    op: Operation
+    # As the handler takes them.
+    dtypes: Mapping[Element, np.dtype[np.number]] = dataclasses.field(hash=False)
     grouping: Grouping
     workspace: Shape | None = None  # A last, float32 result that only the handler uses.
     for_export: bool = False
 
     def __call__(self, arrays: Arrays) -> Arrays:
         operands = {name: jax.typeof(array) for name, array in arrays.items()}
-        types = self.signature.result_types(operands, self.options)
+        types = self.op.result_types(operands)
 
         def call(arrays: Arrays) -> Arrays:
             return self._call(arrays, types)
@@ -49,24 +52,20 @@ class CustomCall:
 
     def _call(self, arrays: Arrays, types: Mapping[str, ShapedArray]) -> Arrays:
         if "y" in arrays and arrays["y"].dtype != self.dtypes[Element.STREAM]:
-            arrays = {**arrays, "y": formulas.widen_output(arrays, self.options)}
+            arrays = {**arrays, "y": formulas.widen_output(arrays, self.op)}
         operands = [
             self.grouping.to_kernel(slot.role, arrays[slot.name].astype(self.dtypes[slot.element]))
-            for slot in self.signature.operands
+            for slot in self.op.operands
         ]
         results = _custom_call_p.bind(*operands, call=self)
         return {
             slot.name: self.grouping.from_kernel(slot.role, result, aval.shape).astype(aval.dtype)
-            for slot, result, aval in zip(
-                self.signature.results, results, types.values(), strict=False
-            )
+            for slot, result, aval in zip(self.op.results, results, types.values(), strict=False)
         }
 
 
 def _result_types(x: ShapedArray, *_: ShapedArray, call: CustomCall) -> list[ShapedArray]:
-    results = [
-        (call.grouping.shape(s.role), call.dtypes[s.element]) for s in call.signature.results
-    ]
+    results = [(call.grouping.shape(s.role), call.dtypes[s.element]) for s in call.op.results]
     results += [] if call.workspace is None else [(call.workspace, np.dtype(np.float32))]
     unsharded = x.sharding.update(spec=jax.sharding.PartitionSpec())
     return [x.update(shape=s, dtype=d, sharding=unsharded, weak_type=False) for s, d in results]
@@ -97,6 +96,19 @@ def _sharding_rule(ctx: mlir.LoweringRuleContext, shared: Shape) -> str:
     return f"#sdy.op_sharding_rule<({operands})->({results}) {{{sizes}}}, custom>"
 
 
+def _attributes(op: Operation) -> dict[str, np.generic | str]:
+    buffers = " -> ".join(" ".join(names(side)) for side in (op.operands, op.results))
+    attributes: dict[str, np.generic | str] = {
+        "buffers": buffers.replace("rstd", "rrms") if op.options.norm == "rms" else buffers,
+        "alpha": np.float32(op.options.alpha),
+        "gain": np.float32(op.options.gain),
+        "threshold": np.int32(op.options.threshold),
+    }
+    if op.signature is FORWARD:
+        attributes["epsilon"] = np.float32(op.options.epsilon)
+    return attributes
+
+
 def _lower(
     ctx: mlir.LoweringRuleContext, *operands: ir.Value[ir.Type], call: CustomCall
 ) -> Sequence[ir.Value[ir.Type] | Sequence[ir.Value[ir.Type]]]:
@@ -107,8 +119,11 @@ def _lower(
             "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(len(shared))}),
             "sdy.sharding_rule": ir.Attribute.parse(_sharding_rule(ctx, shared)),
         }
-    lowering = jax.ffi.ffi_lowering(call.target, extra_attributes=partitioning)
-    return lowering(ctx, *operands, **call.attributes)
+    target = FORWARD_TARGET if call.op.signature is FORWARD else BACKWARD_TARGET
+    lowering = jax.ffi.ffi_lowering(
+        target_name(call.backend, target), extra_attributes=partitioning
+    )
+    return lowering(ctx, *operands, **_attributes(call.op))
 
 
 # `jax.ffi.ffi_call` cannot attach a sharding rule. This stands in for it, during lowering only.

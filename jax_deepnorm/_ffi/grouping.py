@@ -18,8 +18,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.core import ShapedArray
 
+from jax_deepnorm._op.signatures import Role
 from jax_deepnorm._rules.meshes import device_count
-from jax_deepnorm._rules.signatures import Role
 
 Shape = tuple[int, ...]  # Sizes may be symbolic.
 

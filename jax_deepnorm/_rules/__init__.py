@@ -1,1 +1,1 @@
-"""What the op means to JAX: its signatures, its formulas and its transform rules."""
+"""How the operation transforms: the primitives, their derivatives, batching and meshes."""

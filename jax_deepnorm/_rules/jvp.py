@@ -14,9 +14,11 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jax_deepnorm._rules import formulas, meshes, reverse, tangents
+from jax_deepnorm._op import formulas, gradients, tangents
+from jax_deepnorm._op.operation import Hints, Operation
+from jax_deepnorm._op.signatures import COTANGENTS, FORWARD, Arrays, Role, by_name, names
+from jax_deepnorm._rules import meshes, reverse
 from jax_deepnorm._rules.primitives import PRIMITIVES, checkable
-from jax_deepnorm._rules.signatures import FORWARD, Arrays, Options, Signature, by_name
 
 _Tangent = Array | ad.Zero
 _Linearised = Array | ad.UndefinedPrimal
@@ -28,8 +30,8 @@ def register() -> None:
         if signature is FORWARD:
             ad.primitive_jvps[primitive] = _of_the_forward
         else:
-            ad.primitive_jvps[primitive] = functools.partial(_of_a_backward, signature)
-            ad.primitive_transposes[primitive] = functools.partial(_transpose_backward, signature)
+            ad.primitive_jvps[primitive] = _of_a_backward
+            ad.primitive_transposes[primitive] = _transpose_backward
 
 
 def _or_zero(found: Arrays, results: Arrays) -> list[_Tangent]:
@@ -39,28 +41,28 @@ def _or_zero(found: Arrays, results: Arrays) -> list[_Tangent]:
     ]
 
 
-def _moving(names: Iterable[str], dots: Sequence[_Tangent]) -> Arrays:
+def _nonzero(keys: Iterable[str], dots: Sequence[_Tangent]) -> Arrays:
     """A symbolic zero must stay out of the arithmetic, where an inf would turn it into NaN."""
     return {
         name: dot
-        for name, dot in zip(names, dots, strict=True)
-        if not isinstance(dot, ad.Zero) and name != "row_key"
+        for name, dot in zip(keys, dots, strict=True)
+        if not isinstance(dot, ad.Zero) and dot.dtype != jax.dtypes.float0
     }
 
 
-def _by_autodiff(
-    formula: Callable[[Arrays], Arrays], primals: Arrays, moving: Arrays
+def _jvp(
+    formula: Callable[[Arrays], Arrays], primals: Arrays, dots: Arrays
 ) -> tuple[Arrays, Arrays]:
-    at = {name: primals[name] for name in moving}
-    results, found = jax.jvp(lambda moved: formula({**primals, **moved}), [at], [moving])
+    at = {name: primals[name] for name in dots}
+    results, found = jax.jvp(lambda moved: formula({**primals, **moved}), [at], [dots])
     return results, found
 
 
 def _split(
-    names: Iterable[str], operands: Sequence[_Linearised]
+    keys: Iterable[str], operands: Sequence[_Linearised]
 ) -> tuple[Arrays, Mapping[str, ShapedArray]]:
     """The operands that are known, and the types of those to transpose in."""
-    arrays = dict(zip(names, operands, strict=True))
+    arrays = dict(zip(keys, operands, strict=True))
     known = {n: a for n, a in arrays.items() if not isinstance(a, ad.UndefinedPrimal)}
     return known, {n: a.aval for n, a in arrays.items() if isinstance(a, ad.UndefinedPrimal)}
 
@@ -81,31 +83,21 @@ def _transposed(
 
 
 def _transpose_backward(
-    signature: Signature, cotangents: Sequence[_Tangent], *operands: _Linearised, options: Options
+    cotangents: Sequence[_Tangent], *operands: _Linearised, op: Operation
 ) -> list[Array | None]:
     """Iterative solvers transpose a vjp."""
-    used = signature.used_by(options)
-    names = [slot.name for slot in used.operands]
-    known, unknown = _split(names, operands)
-    if others := unknown.keys() - {"dy", "dh"}:
+    known, unknown = _split(names(op.operands), operands)
+    if others := unknown.keys() - COTANGENTS:
         raise TypeError(f"deep_norm's backward is linear in dy, but not in {sorted(others)}.")
-    formula = functools.partial(_backward_formula, signature, options)
-    given = _moving((slot.name for slot in used.results), cotangents)
-    return list(map(_transposed(formula, known, unknown, given).get, names))
+    given = _nonzero(names(op.results), cotangents)
+    found = _transposed(lambda arrays: formulas.backward(arrays, op), known, unknown, given)
+    return list(map(found.get, names(op.operands)))
 
 
-def _backward_formula(signature: Signature, options: Options, arrays: Arrays) -> Arrays:
-    return formulas.FORMULAS[signature.name](arrays, options)
-
-
-def _of_a_backward(
-    signature: Signature, primals: Sequence[Array], dots: Sequence[_Tangent], *, options: Options
-) -> _Rule:
-    used = signature.used_by(options)
-    operands = by_name(used.operands, primals)
-    results = by_name(used.results, PRIMITIVES[signature].bind(*primals, options=options))
-    formula = functools.partial(_backward_formula, signature, options)
-    _, found = _by_autodiff(formula, operands, _moving(operands, dots))
+def _of_a_backward(primals: Sequence[Array], dots: Sequence[_Tangent], *, op: Operation) -> _Rule:
+    operands = by_name(op.operands, primals)
+    results = by_name(op.results, PRIMITIVES[op.signature].bind(*primals, op=op))
+    _, found = _jvp(lambda a: formulas.backward(a, op), operands, _nonzero(operands, dots))
     return list(results.values()), _or_zero(found, results)
 
 
@@ -113,47 +105,48 @@ def _of_a_backward(
 class _Linear:
     """What is static in the linear primitive, whose operands are `kept` and then the tangents."""
 
-    options: Options
-    kept: tuple[str, ...]
-    moving: tuple[str, ...]
-    results: tuple[str, ...]
+    forward: Operation
+    differentiated: tuple[str, ...]
+
+    @property
+    def kept(self) -> tuple[str, ...]:
+        return gradients.kept(self.forward, self.differentiated)
 
     @property
     def operands(self) -> tuple[str, ...]:
-        return self.kept + tuple(f"d{name}" for name in self.moving)
+        return self.kept + tuple(f"d{name}" for name in self.differentiated)
+
+    @property
+    def results(self) -> tuple[str, ...]:
+        return tangents.reached(self.forward, self.differentiated)
 
 
-def _of_the_forward(
-    primals: Sequence[Array], dots: Sequence[_Tangent], *, options: Options
-) -> _Rule:
-    used = FORWARD.used_by(options)
-    operands = by_name(used.operands, primals)
-    moving = _moving(operands, dots)
-    options = dataclasses.replace(options, gx_dtype=operands["gx"].dtype)
+def _of_the_forward(primals: Sequence[Array], dots: Sequence[_Tangent], *, op: Operation) -> _Rule:
+    operands = by_name(op.operands, primals)
+    given, options = _nonzero(operands, dots), op.options
     if not options.forward_mode:  # This is a second derivative, and need not recover n from y.
         options = dataclasses.replace(options, save="inputs")
-    known = reverse.forward(operands, options)
-    results = {slot.name: known[slot.name] for slot in used.results}
-    kept, found = reverse.kept(known, options, moving), {}
-    if moving:
-        names = tuple(results) if tangents.moves_the_sum(moving) else ("y",)
-        linear = _Linear(options, tuple(kept), tuple(moving), names)
-        bound = _linear_p.bind(*kept.values(), *moving.values(), linear=linear)
-        found = dict(zip(names, map(checkable, bound), strict=True))
+    op = dataclasses.replace(op, options=options, hints=Hints())
+    known = reverse.forward(op, operands)
+    results, found = {name: known[name] for name in names(op.results)}, {}
+    if given:
+        linear = _Linear(op, tuple(given))
+        bound = _linear_p.bind(*(known[n] for n in linear.kept), *given.values(), linear=linear)
+        found = dict(zip(linear.results, map(checkable, bound), strict=True))
     return list(results.values()), _or_zero(found, results)
 
 
 def _types(*types: ShapedArray, linear: _Linear) -> list[ShapedArray]:
-    kept, options = dict(zip(linear.kept, types, strict=False)), linear.options
-    stream = kept[reverse.backward_for(options).stream]
-    found = FORWARD.used_by(options).result_types(kept | {"x": stream}, options)
+    kept = dict(zip(linear.kept, types, strict=False))
+    stream = kept[gradients.signature_after(linear.forward).stream]
+    found = linear.forward.result_types(kept | {FORWARD.stream: stream})
     return [found[name] for name in linear.results]
 
 
 def _formula(arrays: Arrays, linear: _Linear) -> Arrays:
     kept = {name: arrays[name] for name in linear.kept}
-    moving = {name: arrays[f"d{name}"] for name in linear.moving}
-    found = tangents.of_the_forward(kept, moving, linear.options)
+    given = {name: arrays[f"d{name}"] for name in linear.differentiated}
+    found = tangents.of_the_forward(kept, given, linear.forward)
     types = _types(*map(jax.typeof, kept.values()), linear=linear)
     return {n: found[n].astype(t.dtype) for n, t in zip(linear.results, types, strict=True)}
 
@@ -174,7 +167,7 @@ def _batch(
 def _of_the_linear(primals: Sequence[Array], dots: Sequence[_Tangent], *, linear: _Linear) -> _Rule:
     operands = dict(zip(linear.operands, primals, strict=True))
     formula = functools.partial(_formula, linear=linear)
-    results, found = _by_autodiff(formula, operands, _moving(operands, dots))
+    results, found = _jvp(formula, operands, _nonzero(operands, dots))
     return [results[name] for name in linear.results], [found[name] for name in linear.results]
 
 
@@ -182,15 +175,15 @@ def _transpose(
     cotangents: Sequence[_Tangent], *operands: _Linearised, linear: _Linear
 ) -> list[Array | None]:
     known, unknown = _split(linear.operands, operands)
-    given = _moving(linear.results, cotangents)
-    if given.keys() & {"mean", "rstd"}:  # No kernel takes these. Higher derivatives have them.
+    given = _nonzero(linear.results, cotangents)
+    # No kernel takes a statistic's cotangent. Higher derivatives have them.
+    if given.keys() & names(FORWARD.results, Role.STATISTIC):
         found = _transposed(functools.partial(_formula, linear=linear), known, unknown, given)
     elif given:
-        moving = [name.removeprefix("d") for name in unknown]
+        wanted = [name.removeprefix("d") for name in unknown]
         every = dict(zip(linear.results, cotangents, strict=True))
-        kept = reverse.kept(known, linear.options, moving)
-        gradients = reverse.backward(kept, every, linear.options, moving)
-        found = {f"d{name}": gradients[name].astype(unknown[f"d{name}"].dtype) for name in moving}
+        each = reverse.backward(linear.forward, known, every, wanted)
+        found = {f"d{name}": each[name].astype(unknown[f"d{name}"].dtype) for name in wanted}
     else:
         found = {}
     return [found.get(name) for name in linear.operands]

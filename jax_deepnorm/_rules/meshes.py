@@ -10,7 +10,7 @@ from jax.core import ShapedArray
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jax_deepnorm import _compat
-from jax_deepnorm._rules.signatures import Arrays, Role, Signature
+from jax_deepnorm._op.signatures import Arrays, Role, Signature
 
 
 def explicit_mesh(avals: Iterable[ShapedArray]) -> AbstractMesh | None:

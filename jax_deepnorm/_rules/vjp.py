@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Mapping
 
 import jax
@@ -11,68 +12,70 @@ from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from jax.interpreters import ad
 
 from jax_deepnorm import _compat
+from jax_deepnorm._op import gradients
+from jax_deepnorm._op.operation import Hints, Operation
+from jax_deepnorm._op.signatures import Arrays, DType, Role, names
 from jax_deepnorm._rules import reverse
 from jax_deepnorm._rules.guard import guard
 from jax_deepnorm._rules.primitives import bind
-from jax_deepnorm._rules.signatures import FORWARD, Arrays, DType, Options
 
 # Static, so that the backward can know each operand's dtype without keeping the array.
 _DTypes = tuple[tuple[str, DType], ...]
 
 
-def outputs(arrays: Arrays, options: Options) -> Arrays:
-    """y, and h if it is asked for, from the forward's operands."""
-    if options.forward_mode:
-        return _outputs_alone(arrays, options)
+def outputs(op: Operation, arrays: Arrays) -> Arrays:
+    """The forward's results, but for its statistics."""
+    if op.options.forward_mode:
+        return _outputs_alone(op, arrays)
     dtypes = tuple((name, array.dtype) for name, array in sorted(arrays.items()))
-    return _fused(options, dtypes, dict(zip(arrays, guard(list(arrays.values())), strict=True)))
+    return _fused(op, dtypes, dict(zip(arrays, guard(list(arrays.values())), strict=True)))
 
 
-def _output_names(options: Options) -> tuple[str, ...]:
-    return ("y", "h") if options.return_sum else ("y",)
+def _outputs_among(op: Operation, arrays: Arrays) -> Arrays:
+    return {name: arrays[name] for name in names(op.results, Role.ACTIVATION)}
 
 
-def _outputs_alone(arrays: Arrays, options: Options) -> Arrays:
-    names = _output_names(options)
-    results = bind(FORWARD, arrays, dataclasses.replace(options, y_apart=True), names)
-    return {name: results[name] for name in names}
+def _outputs_alone(op: Operation, arrays: Arrays) -> Arrays:
+    hinted = dataclasses.replace(op, hints=Hints(statistics_unread=True))
+    return _outputs_among(op, bind(hinted, arrays))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _fused(options: Options, dtypes: _DTypes, arrays: Arrays) -> Arrays:
-    return _outputs_alone(arrays, options)
+def _fused(op: Operation, dtypes: _DTypes, arrays: Arrays) -> Arrays:
+    return _outputs_alone(op, arrays)
 
 
 def _forward(
-    options: Options, dtypes: _DTypes, primals: Mapping[str, CustomVJPPrimal]
+    op: Operation, dtypes: _DTypes, primals: Mapping[str, CustomVJPPrimal]
 ) -> tuple[Arrays, tuple[Arrays, Array]]:
     """JAX remembers only the last structure of residuals, even where a cached jaxpr is
-    differentiated in several ways. So only their shapes may tell what is differentiated.
+    differentiated in several ways. So an empty array's shape tells which operands are
+    differentiated, and that array takes the place of any residual that goes unread.
     """
-    known = reverse.forward({name: primal.value for name, primal in primals.items()}, options)
-    read = reverse.kept(known, options, {n for n, primal in primals.items() if primal.perturbed})
-    flags = jax.lax.full((0, *(int(primals[name].perturbed) for name, _ in dtypes)), 0, np.float32)
-    saved = {name: read.get(name, flags) for name in reverse.kept(known, options, primals)}
-    return {name: known[name] for name in _output_names(options)}, (saved, flags)
+    known = reverse.forward(op, {name: primal.value for name, primal in primals.items()})
+    read = gradients.kept(op, [name for name, primal in primals.items() if primal.perturbed])
+    is_differentiated = [int(primals[name].perturbed) for name, _ in dtypes]
+    empty = jax.lax.full((0, *is_differentiated), 0, np.float32)
+    saved = {name: known[name] if name in read else empty for name in gradients.kept(op, primals)}
+    return _outputs_among(op, known), (saved, empty)
 
 
 def _backward(
-    options: Options,
+    op: Operation,
     dtypes: _DTypes,
     residuals: tuple[Arrays, Array],
     cotangents: Mapping[str, Array | SymbolicZero],
 ) -> tuple[Mapping[str, Array | None]]:
-    saved, flags = residuals
-    moving = {name for (name, _), flag in zip(dtypes, flags.shape[1:], strict=True) if flag}
+    saved, empty = residuals
+    differentiated = set(itertools.compress(dict(dtypes), empty.shape[1:]))
     given = {
         name: ad.Zero(each.aval) if isinstance(each, SymbolicZero) else each
         for name, each in cotangents.items()
     }
-    options = dataclasses.replace(options, gx_dtype=dict(dtypes)["gx"])
-    found = reverse.backward(reverse.kept(saved, options, moving), given, options, moving)
+    found = reverse.backward(op, saved, given, differentiated)
 
     def cotangent(name: str, dtype: DType) -> Array | None:
-        if name in moving:
+        if name in differentiated:
             return found[name].astype(dtype)
         return _compat.unwanted_cotangent(found.get(name, saved["gamma"]), dtype)
 

@@ -2,7 +2,6 @@
 
 import functools
 import statistics
-import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,11 +12,12 @@ from jax import Array
 from jax_deepnorm._api import deep_norm
 from jax_deepnorm._backends import Implementation
 from jax_deepnorm._backends.choice import VARIABLE
-from jax_deepnorm._rules.signatures import Arrays
+from jax_deepnorm._op.signatures import Arrays
+from jax_deepnorm._trial import timing
 
 RIVALS: tuple[Implementation, ...] = ("xla", "cuda")
 _LAYERS, _HIDDEN = 2, 128
-_ROUNDS, _CALLS = 9, 20
+_ROUNDS = 9
 _NOISE = 1.03  # Times that are closer than this count as the same.
 
 
@@ -59,23 +59,18 @@ def _step(
     return jnp.square(x.astype(jnp.float32)).sum()
 
 
-def seconds(case: Case) -> dict[str, float]:
-    """Each rival's median time for a step. They take turns, so that drift affects both alike."""
+def times(case: Case) -> dict[str, timing.Timing]:
     x = jax.random.normal(jax.random.key(0), (case.rows, case.width), case.dtype)
     down = jax.random.normal(jax.random.key(1), (case.width, _HIDDEN), case.dtype) / 32
     vectors = dict.fromkeys(("gamma", "beta", "bias"), jnp.ones(case.width, jnp.float32))
     layers = [{"down": down, "up": down.T, **vectors}] * _LAYERS
     keys = jax.random.split(jax.random.key(2), _LAYERS)
 
-    def measure(implementation: Implementation) -> float:
-        start = time.perf_counter()
-        for _ in range(_CALLS):
-            gradients = _step(implementation, case.dropout_rate, layers, x, keys)
-        jax.block_until_ready(gradients)
-        return (time.perf_counter() - start) / _CALLS
-
-    _compiling, *rounds = ({name: measure(name) for name in RIVALS} for _ in range(1 + _ROUNDS))
-    return {name: statistics.median(times[name] for times in rounds) for name in RIVALS}
+    steps = {n: functools.partial(_step, n, case.dropout_rate, layers, x, keys) for n in RIVALS}
+    timers: dict[str, timing.Timer] = {
+        name: timing.timer(step, jax.block_until_ready) for name, step in steps.items()
+    }
+    return timing.interleave(timers, _ROUNDS)
 
 
 def advice(speedups: Sequence[float]) -> str:
@@ -97,8 +92,8 @@ def report() -> None:
     print(line("rows", "width", "dtype", "dropout", *RIVALS, "speed-up"))
     speedups = []
     for case in CASES:
-        times = seconds(case)
-        speedups.append(times["xla"] / times["cuda"])
-        cells = (f"{times[name] * 1e6:.0f}" for name in RIVALS)
+        default, rival = times(case).values()
+        speedups.append(default.over(rival).median)
+        cells = (f"{each.median * 1e6:.0f}" for each in (default, rival))
         print(line(*case, *cells, f"{speedups[-1]:.2f}x"), flush=True)
     print(advice(speedups))

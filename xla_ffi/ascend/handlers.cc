@@ -2,6 +2,7 @@
 
 #include "ascend/device.h"
 #include "ascend/launch.h"
+#include "common/first_targets.h"
 
 namespace deepnorm {
 namespace {
@@ -9,22 +10,36 @@ namespace {
 ascend::Route RouteFor() { return {ascend::OffloadDeviceId(), std::nullopt}; }
 ascend::Route RouteFor(int32_t device, acl::Stream stream) { return {device, stream}; }
 
+// The operators would ignore an option that they lack, and write through a null result.
+void Require(bool is_bare) {
+  if (is_bare) return;
+  throw std::invalid_argument(
+      "on Ascend, a call must be the bare layer norm, and a backward must keep x and gx and give "
+      "dx, dgx, dbeta and dgamma");
+}
+
 // `Where` is empty for offload, and the device and stream for a plugin.
 template <class... Where>
-ffi::Error RunForward(ffi::RemainingArgs operands, ffi::RemainingRets results, float alpha,
+ffi::Error RunForward(ffi::RemainingArgs operands, ffi::RemainingRets results,
+                      std::string_view buffers, float alpha, float gain, int32_t threshold,
                       float epsilon, Where... where) {
   return Guarded([&] {
-    const Forward call = DecodeForward({operands, results}, alpha, epsilon);
+    const Forward call =
+        DecodeForward({operands, results}, {buffers, alpha, gain, threshold}, epsilon);
+    Require(IsBare(call) && !call.rms && !call.h);
     CheckUniformTypes(call);
     ascend::Run(call, RouteFor(where...));
   });
 }
 
 template <class... Where>
-ffi::Error RunBackward(ffi::RemainingArgs operands, ffi::RemainingRets results, float alpha,
+ffi::Error RunBackward(ffi::RemainingArgs operands, ffi::RemainingRets results,
+                       std::string_view buffers, float alpha, float gain, int32_t threshold,
                        Where... where) {
   return Guarded([&] {
-    const Backward call = DecodeBackward({operands, results}, alpha);
+    const Backward call = DecodeBackward({operands, results}, {buffers, alpha, gain, threshold});
+    Require(IsBare(call) && !call.rms && !call.h && !call.y && call.dx && call.dbeta &&
+            call.dgamma);
     CheckUniformTypes(call);
     ascend::Run(call, RouteFor(where...));
   });
@@ -32,20 +47,17 @@ ffi::Error RunBackward(ffi::RemainingArgs operands, ffi::RemainingRets results, 
 
 using Stream = ffi::PlatformStream<acl::Stream>;
 
-XLA_FFI_DEFINE_HANDLER(kOffloadForward, &RunForward<>, BindBuffers().Attr<float>("epsilon"));
-XLA_FFI_DEFINE_HANDLER(kOffloadBackward, &RunBackward<>, BindBuffers());
-XLA_FFI_DEFINE_HANDLER(
-    kResidentForward, (&RunForward<int32_t, acl::Stream>),
-    BindBuffers().Attr<float>("epsilon").Ctx<ffi::DeviceOrdinal>().Ctx<Stream>());
-XLA_FFI_DEFINE_HANDLER(kResidentBackward, (&RunBackward<int32_t, acl::Stream>),
-                       BindBuffers().Ctx<ffi::DeviceOrdinal>().Ctx<Stream>());
-
 }  // namespace
 
-Handlers AscendOffloadHandlers() { return {{"fwd", kOffloadForward}, {"bwd", kOffloadBackward}}; }
+XLA_FFI_DEFINE_HANDLER_SYMBOL(OffloadForward, &RunForward<>, BindForward());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(OffloadBackward, &RunBackward<>, BindBackward());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(ResidentForward, (&RunForward<int32_t, acl::Stream>),
+                              BindForward().Ctx<ffi::DeviceOrdinal>().Ctx<Stream>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(ResidentBackward, (&RunBackward<int32_t, acl::Stream>),
+                              BindBackward().Ctx<ffi::DeviceOrdinal>().Ctx<Stream>());
 
-Handlers AscendResidentHandlers() {
-  return {{"fwd", kResidentForward}, {"bwd", kResidentBackward}};
-}
+Handlers AscendOffloadHandlers() { return WithFirstTargets<OffloadForward, OffloadBackward>(); }
+
+Handlers AscendResidentHandlers() { return WithFirstTargets<ResidentForward, ResidentBackward>(); }
 
 }  // namespace deepnorm

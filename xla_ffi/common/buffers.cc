@@ -193,27 +193,26 @@ Shapes Describe(Call& call, const Array& x, const Array& gx, const Array& gamma,
   return {{a, a.back()}, {p, p.back()}, {a, 1}};
 }
 
-Block DecodeBlock(Named& operands, const Shapes& shapes, BlockAttributes attributes) {
-  Block block;
-  block.alphas = operands.AnyFloats("alpha", shapes.parameter);
-  block.bias = operands.AnyFloats("branch_bias", shapes.parameter);
-  block.scale = operands.AnyFloats("branch_scale", shapes.parameter);
-  block.gain = attributes.gain, block.threshold = attributes.threshold;
-  if (!std::isfinite(block.gain)) Reject("gain must be finite, got ", block.gain);
+Extras DecodeExtras(Named& operands, const Shapes& shapes, Attributes attributes) {
+  Extras extras;
+  extras.alphas = operands.AnyFloats("alpha", shapes.parameter);
+  extras.bias = operands.AnyFloats("branch_bias", shapes.parameter);
+  extras.scale = operands.AnyFloats("branch_scale", shapes.parameter);
+  extras.gain = attributes.gain, extras.threshold = attributes.threshold;
+  if (!std::isfinite(extras.gain)) Reject("gain must be finite, got ", extras.gain);
   if (const auto keys = operands.TakeAny("row_key")) {
     if (keys->buffer.element_type() != ffi::U32) {
       Reject("row_key must be uint32, got ", keys->buffer.element_type());
     }
-    block.row_keys = static_cast<const uint32_t*>(keys->Shaped({shapes.statistic.like, 3}));
+    extras.row_keys = static_cast<const uint32_t*>(keys->Shaped({shapes.statistic.like, 3}));
   }
-  if (block.row_keys ? block.threshold < 1 || block.threshold > 65536 : block.threshold != 0) {
+  if (extras.row_keys ? extras.threshold < 1 || extras.threshold > 65536 : extras.threshold != 0) {
     Reject("threshold must be from 1 to 65536 with a row_key, and 0 without; got ",
-           block.threshold);
+           extras.threshold);
   }
-  return block;
+  return extras;
 }
 
-// The statistic's name says which norm the call is.
 float* DecodeRstd(Call& call, Named& buffers, const Shapes& shapes) {
   float* rrms = buffers.AnyFloats("rrms", shapes.statistic);
   call.rms = rrms != nullptr;
@@ -227,16 +226,15 @@ float* DecodeRstd(Call& call, Named& buffers, const Shapes& shapes) {
 
 }  // namespace
 
-Forward DecodeBlockForward(const Buffers& buffers, float alpha, float epsilon,
-                           BlockAttributes block) {
-  auto [operands, results] = ByName(buffers, block.buffers);
+Forward DecodeForward(const Buffers& buffers, Attributes attributes, float epsilon) {
+  auto [operands, results] = ByName(buffers, attributes.buffers);
   if (!(std::isfinite(epsilon) && epsilon >= 0)) {
     Reject("epsilon must be finite and not negative, got ", epsilon);
   }
   const Array x = operands.Take("x"), gx = operands.Take("gx"), gamma = operands.Take("gamma");
   Forward call{};
-  const Shapes shapes = Describe(call, x, gx, gamma, alpha);
-  call.block = DecodeBlock(operands, shapes, block);
+  const Shapes shapes = Describe(call, x, gx, gamma, attributes.alpha);
+  call.extras = DecodeExtras(operands, shapes, attributes);
   call.epsilon = epsilon;
   call.x = x.buffer.untyped_data();
   call.gx = gx.Data(shapes.activation, call.gx_type);
@@ -250,12 +248,12 @@ Forward DecodeBlockForward(const Buffers& buffers, float alpha, float epsilon,
   return call;
 }
 
-Backward DecodeBlockBackward(const Buffers& buffers, float alpha, BlockAttributes block) {
-  auto [operands, results] = ByName(buffers, block.buffers);
+Backward DecodeBackward(const Buffers& buffers, Attributes attributes) {
+  auto [operands, results] = ByName(buffers, attributes.buffers);
   const Array dy = operands.Take("dy"), gamma = operands.Take("gamma"), dgx = results.Take("dgx");
   Backward call{};
-  const Shapes shapes = Describe(call, dy, dgx, gamma, alpha);
-  call.block = DecodeBlock(operands, shapes, block);
+  const Shapes shapes = Describe(call, dy, dgx, gamma, attributes.alpha);
+  call.extras = DecodeExtras(operands, shapes, attributes);
   call.dy = dy.buffer.untyped_data();
   call.gamma = gamma.buffer.untyped_data();
   call.rstd = DecodeRstd(call, operands, shapes);

@@ -16,22 +16,23 @@ namespace deepnorm {
 
 namespace ffi = xla::ffi;
 
-// Buffers are bound as lists so that one decoder per operation serves every backend.
-inline auto BindBuffers() {
-  return ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attr<float>("alpha");
+// There are two targets, "fwd_block" and "bwd_block". Buffers are bound as lists and named by an
+// attribute, so that one decoder per target serves every backend and every option.
+inline auto BindBackward() {
+  return ffi::Ffi::Bind()
+      .RemainingArgs()
+      .RemainingRets()
+      .Attr<std::string_view>("buffers")
+      .Attr<float>("alpha")
+      .Attr<float>("gain")
+      .Attr<int32_t>("threshold");
 }
+inline auto BindForward() { return BindBackward().Attr<float>("epsilon"); }
 
-// The block's targets, "fwd_block" and "bwd_block", have these attributes too. The forward of
-// either kind has "epsilon".
-inline auto BindBlock() {
-  return BindBuffers().Attr<std::string_view>("buffers").Attr<float>("gain").Attr<int32_t>(
-      "threshold");
-}
-
-struct BlockAttributes {
+struct Attributes {
   std::string_view buffers;  // Names, such as "x gx gamma beta -> y mean rstd".
-  float gain = 1;
-  int32_t threshold = 0;
+  float alpha, gain;
+  int32_t threshold;
 };
 
 struct Buffers {
@@ -41,26 +42,15 @@ struct Buffers {
 };
 
 // Each throws std::invalid_argument, naming the buffer that breaks a rule. Brackets mark what may
-// be left out, and `block` stands for [alpha] [branch_bias] [branch_scale] [row_key].
-// The RMS norm has rrms in the place of rstd, and no mean.
-// (x, gx, gamma, beta, block) -> (y, [h], mean, rstd)
-Forward DecodeBlockForward(const Buffers& buffers, float alpha, float epsilon,
-                           BlockAttributes block);
-// (dy, gamma, rstd, block, source) -> ([dx], dgx, [dbeta], [dgamma], [dalpha], [dbranch_bias],
+// be left out, and `extras` stands for [alpha] [branch_bias] [branch_scale] [row_key].
+// The RMS norm has no mean, and calls its rstd "rrms", for reciprocal root mean square. That name
+// alone tells the norm, so a handler that knows no RMS refuses it, and never subtracts a mean.
+// (x, gx, gamma, beta, extras) -> (y, [h], mean, rstd)
+Forward DecodeForward(const Buffers& buffers, Attributes attributes, float epsilon);
+// (dy, gamma, rstd, extras, source) -> ([dx], dgx, [dbeta], [dgamma], [dalpha], [dbranch_bias],
 //                                      [dbranch_scale])
 // The source is (x, gx, mean), (y, beta, [x], [gx]), or (h, [dh], mean, [x], [gx]).
-Backward DecodeBlockBackward(const Buffers& buffers, float alpha, BlockAttributes block);
-
-// The targets "fwd", "bwd" and "bwd_from_output" are those two, with fixed buffers and no options.
-inline Forward DecodeForward(const Buffers& buffers, float alpha, float epsilon) {
-  return DecodeBlockForward(buffers, alpha, epsilon, {"x gx gamma beta -> y mean rstd"});
-}
-inline Backward DecodeBackward(const Buffers& buffers, float alpha) {
-  return DecodeBlockBackward(buffers, alpha, {"dy x gx gamma mean rstd -> dx dgx dbeta dgamma"});
-}
-inline Backward DecodeBackwardFromOutput(const Buffers& buffers, float alpha) {
-  return DecodeBlockBackward(buffers, alpha, {"dy y gamma beta rstd -> dx dgx dbeta dgamma"});
-}
+Backward DecodeBackward(const Buffers& buffers, Attributes attributes);
 
 // From NumPy's name for it. Throws std::invalid_argument for any other.
 DType ParseDType(const std::string& name);

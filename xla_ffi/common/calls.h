@@ -9,14 +9,13 @@ enum class DType { kF32, kBF16, kF16 };
 
 constexpr int64_t SizeOf(DType type) { return type == DType::kF32 ? 4 : 2; }
 
-// What the whole block adds to h = alpha*x + gx. Each array may be null.
+// What h has beyond alpha*x + gx. Each array may be null.
 //
 //   h = alphas*x + dropout(gx + bias)*scale*gain
-struct Block {
+struct Extras {
   const float *alphas = nullptr, *bias = nullptr, *scale = nullptr;  // Shaped as parameters.
   // [groups, rows, 3]: a key's two words, and the row's number. An element is dropped if its 16
-  // random bits are below the threshold, which is from 1 to 65536. _rules/dropout.py defines the
-  // bits.
+  // random bits are below the threshold, which is from 1 to 65536. _op/dropout.py has the bits.
   const uint32_t* row_keys = nullptr;
   int32_t threshold = 0;
   float gain = 1;
@@ -29,10 +28,9 @@ struct Call {
   DType x_type;          // Also of y, h and their gradients.
   DType gx_type;         // Also of dgx.
   DType parameter_type;  // Of gamma and beta; their gradients are float32.
-  float alpha;           // Unless the block has alphas.
-  // These, h and dh are only for a backend that has the block's targets.
-  bool rms = false;  // The norm subtracts no mean, and `mean` is null.
-  Block block{};
+  float alpha;           // Unless the extras have alphas.
+  bool rms = false;      // The norm subtracts no mean, and `mean` is null.
+  Extras extras{};
 };
 
 struct Forward : Call {
@@ -44,7 +42,7 @@ struct Forward : Call {
 };
 
 // The normalised row n comes from y and beta, or else from h and mean, or else from x, gx and mean.
-// With the block's targets, dx and each sum may be null. dalphas needs x, and dscale gx.
+// dx and each sum may be null. dalphas needs x, and dscale gx.
 struct Backward : Call {
   const void *dy, *x, *gx, *y, *gamma, *beta;
   const float *mean, *rstd;
@@ -56,10 +54,10 @@ struct Backward : Call {
 // A backward's sums over rows.
 enum Sum { kDbeta, kDgamma, kDalphas, kDbias, kDscale, kSums };
 
-// Whether a call has none of the block's options. Static, because the CPU's kernels are compiled
+// Whether a call has no extras. Static, because the CPU's kernels are compiled
 // for several instruction sets, and the linker must not swap their copies.
 static inline bool IsBare(const Call& call) {
-  const Block& b = call.block;
+  const Extras& b = call.extras;
   return !b.alphas && !b.bias && !b.scale && !b.row_keys && b.gain == 1;
 }
 static inline bool IsBare(const Backward& call) {
@@ -67,7 +65,7 @@ static inline bool IsBare(const Backward& call) {
 }
 
 // Recovering n from y: where abs(gamma) < max(relative * abs(beta), absolute), rounding y can move
-// n by more than 1, and n is taken as 0. `_erased` in _rules/formulas.py is the same rule.
+// n by more than 1, and n is taken as 0. `_erased` in _op/formulas.py is the same rule.
 struct Erased {
   float relative, absolute;
 };

@@ -7,7 +7,7 @@
 
 namespace deepnorm {
 
-// Maps "fwd", "bwd" and so on to what jax.ffi.register_ffi_target takes.
+// Maps each target to what jax.ffi.register_ffi_target takes.
 inline pybind11::dict Capsules(const Handlers& handlers) {
   pybind11::dict capsules;
   for (const Handler& handler : handlers) {

@@ -151,7 +151,7 @@ DEEPNORM_PASS void StoreGradients(const Backward& call, Tile tile, const void* s
 
 template <class X, class Gx, Kind kKind>
 void BackwardTile(const Backward& call, Tile tile, Scratch& scratch, const ColumnSums& sums) {
-  const bool dropout = call.block.row_keys;
+  const bool dropout = call.extras.row_keys;
   const void* stream = call.y ? call.y : call.h ? call.h : call.x;
   const auto from_inputs = [&call, &scratch, tile](int64_t r) {
     return NormalisedFromInputs(call, tile.first + r,

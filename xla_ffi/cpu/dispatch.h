@@ -45,7 +45,7 @@ static constexpr int64_t LineFloats(int64_t width) {
 }
 
 static constexpr int64_t MaskFloats(const Call& call) {
-  return call.block.row_keys ? LineFloats(call.width) + 64 : 0;
+  return call.extras.row_keys ? LineFloats(call.width) + 64 : 0;
 }
 
 using ForwardKernel = void(const Forward& call, RowRange rows, float* scratch);

@@ -1,4 +1,4 @@
-// Dropout's mask, with the bits that jax_deepnorm/_rules/dropout.py defines.
+// Dropout's mask, with the bits that jax_deepnorm/_op/dropout.py defines.
 #pragma once
 
 #include <utility>
@@ -77,11 +77,11 @@ inline void FillMaskSteps(const Words (&keys)[3], Words& counters, Words row, Sh
 // vectors may run past the row's end. Memory would be idle meanwhile, so this prefetches a row too.
 template <class F>
 inline void FillMask(const Call& call, int64_t row, float* mask, F prefetch) {
-  const uint32_t* row_key = call.block.row_keys + 3 * row;
+  const uint32_t* row_key = call.extras.row_keys + 3 * row;
   const Words first = Words{} + row_key[0], second = Words{} + row_key[1],
               number = Words{} + row_key[2];
   const Words keys[] = {first, second, first ^ second ^ 0x1bd11bda};
-  const Shorts last_dropped = Shorts{} + static_cast<uint16_t>(call.block.threshold - 1);
+  const Shorts last_dropped = Shorts{} + static_cast<uint16_t>(call.extras.threshold - 1);
   Words counters;  // In this order, zipping leaves each counter's four elements in their columns.
   for (int lane = 0; lane < kLanes; ++lane) counters[lane] = lane % 4 * (kLanes / 4) + lane / 4;
   const int64_t width = call.width;

@@ -105,7 +105,7 @@ DEEPNORM_PASS void StoreOutput(const Forward& call, Tile tile, const float* scra
 
 template <class X, class Gx>
 void ForwardRows(const Forward& call, RowRange rows, float* masks, float* scratch) {
-  const bool dropout = call.block.row_keys;
+  const bool dropout = call.extras.row_keys;
   ForEachTile(rows, call.width, [&](Tile tile) {
     if (dropout) FillMasks<X>(call, tile, call.x, masks);
     float centres[kMaxTileRows];

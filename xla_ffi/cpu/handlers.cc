@@ -1,5 +1,6 @@
 #include "common/handlers.h"
 
+#include "common/first_targets.h"
 #include "cpu/launch.h"
 
 namespace deepnorm {
@@ -28,51 +29,26 @@ ffi::Error Run(ffi::ThreadPool& pool, Decode decode) {
   });
 }
 
-ffi::Error RunForward(ffi::RemainingArgs operands, ffi::RemainingRets results, float alpha,
+ffi::Error RunForward(ffi::RemainingArgs operands, ffi::RemainingRets results,
+                      std::string_view buffers, float alpha, float gain, int32_t threshold,
                       float epsilon, ffi::ThreadPool pool) {
-  return Run(pool, [&] { return DecodeForward({operands, results}, alpha, epsilon); });
+  return Run(pool, [&] {
+    return DecodeForward({operands, results}, {buffers, alpha, gain, threshold}, epsilon);
+  });
 }
 
-template <auto kDecode>
-ffi::Error RunBackward(ffi::RemainingArgs operands, ffi::RemainingRets results, float alpha,
+ffi::Error RunBackward(ffi::RemainingArgs operands, ffi::RemainingRets results,
+                       std::string_view buffers, float alpha, float gain, int32_t threshold,
                        ffi::ThreadPool pool) {
-  return Run(pool, [&] { return kDecode({operands, results}, alpha); });
+  return Run(
+      pool, [&] { return DecodeBackward({operands, results}, {buffers, alpha, gain, threshold}); });
 }
-
-ffi::Error RunBlockForward(ffi::RemainingArgs operands, ffi::RemainingRets results, float alpha,
-                           std::string_view buffers, float gain, int32_t threshold, float epsilon,
-                           ffi::ThreadPool pool) {
-  return Run(pool, [&] {
-    return DecodeBlockForward({operands, results}, alpha, epsilon, {buffers, gain, threshold});
-  });
-}
-
-ffi::Error RunBlockBackward(ffi::RemainingArgs operands, ffi::RemainingRets results, float alpha,
-                            std::string_view buffers, float gain, int32_t threshold,
-                            ffi::ThreadPool pool) {
-  return Run(pool, [&] {
-    return DecodeBlockBackward({operands, results}, alpha, {buffers, gain, threshold});
-  });
-}
-
-XLA_FFI_DEFINE_HANDLER(kBlockForward, RunBlockForward,
-                       BindBlock().Attr<float>("epsilon").Ctx<ffi::ThreadPool>());
-XLA_FFI_DEFINE_HANDLER(kBlockBackward, RunBlockBackward, BindBlock().Ctx<ffi::ThreadPool>());
-XLA_FFI_DEFINE_HANDLER(kForward, RunForward,
-                       BindBuffers().Attr<float>("epsilon").Ctx<ffi::ThreadPool>());
-XLA_FFI_DEFINE_HANDLER(kBackward, RunBackward<DecodeBackward>,
-                       BindBuffers().Ctx<ffi::ThreadPool>());
-XLA_FFI_DEFINE_HANDLER(kBackwardFromOutput, RunBackward<DecodeBackwardFromOutput>,
-                       BindBuffers().Ctx<ffi::ThreadPool>());
 
 }  // namespace
 
-Handlers CpuHandlers() {
-  return {{"fwd", kForward},
-          {"bwd", kBackward},
-          {"bwd_from_output", kBackwardFromOutput},
-          {"fwd_block", kBlockForward},
-          {"bwd_block", kBlockBackward}};
-}
+XLA_FFI_DEFINE_HANDLER_SYMBOL(CpuForward, RunForward, BindForward().Ctx<ffi::ThreadPool>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(CpuBackward, RunBackward, BindBackward().Ctx<ffi::ThreadPool>());
+
+Handlers CpuHandlers() { return WithFirstTargets<CpuForward, CpuBackward>(); }
 
 }  // namespace deepnorm

@@ -16,9 +16,9 @@ enum class Kind { kBare, kBiased, kAny };  // kBiased has a bias, and perhaps dr
 // Calls f(kind), with the call's Kind as a constant.
 template <class Call, class F>
 void WithKind(const Call& call, F f) {
-  const Block& block = call.block;
+  const Extras& extras = call.extras;
   if (IsBare(call)) return f(std::integral_constant<Kind, Kind::kBare>{});
-  if (block.bias && !block.alphas && !block.scale)
+  if (extras.bias && !extras.alphas && !extras.scale)
     return f(std::integral_constant<Kind, Kind::kBiased>{});
   return f(std::integral_constant<Kind, Kind::kAny>{});
 }
@@ -32,12 +32,12 @@ struct Residual {
   Residual(const Call& call, int64_t group, int64_t row, const float* row_mask)
       : x(RowIfAny<X>(call.x, row, call.width)),
         gx(RowIfAny<Gx>(call.gx, row, call.width)),
-        alphas(RowIfAny<float>(call.block.alphas, group, call.width)),
-        bias(RowIfAny<float>(call.block.bias, group, call.width)),
-        scale(RowIfAny<float>(call.block.scale, group, call.width)),
-        mask(call.block.row_keys ? row_mask : nullptr),
+        alphas(RowIfAny<float>(call.extras.alphas, group, call.width)),
+        bias(RowIfAny<float>(call.extras.bias, group, call.width)),
+        scale(RowIfAny<float>(call.extras.scale, group, call.width)),
+        mask(call.extras.row_keys ? row_mask : nullptr),
         alpha(call.alpha),
-        gain(call.block.gain) {}
+        gain(call.extras.gain) {}
 
   template <class Lanes>
   Floats Alpha(int64_t i, Lanes lanes) const {

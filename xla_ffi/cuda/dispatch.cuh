@@ -51,13 +51,13 @@ struct Launcher {
   }
 };
 
-// Whether every row of these arrays, and of the block's, starts on a multiple of 16 bytes.
+// Whether every row of these arrays, and of the extras, starts on a multiple of 16 bytes.
 inline bool IsAligned(const Call& call, std::initializer_list<const void*> arrays) {
   const auto aligned = [](const void* array) {
     return reinterpret_cast<uintptr_t>(array) % 16 == 0;
   };
-  return call.width * SizeOf(call.gx_type) % 16 == 0 && aligned(call.block.alphas) &&
-         aligned(call.block.bias) && aligned(call.block.scale) &&
+  return call.width * SizeOf(call.gx_type) % 16 == 0 && aligned(call.extras.alphas) &&
+         aligned(call.extras.bias) && aligned(call.extras.scale) &&
          std::all_of(arrays.begin(), arrays.end(), aligned);
 }
 

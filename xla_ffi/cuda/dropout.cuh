@@ -1,4 +1,4 @@
-// Dropout's mask, with the bits that jax_deepnorm/_rules/dropout.py defines.
+// Dropout's mask, with the bits that jax_deepnorm/_op/dropout.py defines.
 #pragma once
 
 #include "cuda/rows.cuh"
@@ -21,14 +21,14 @@ __device__ void Threefry(const uint32_t (&keys)[3], uint32_t& a, uint32_t& b) {
 class Mask {
  public:
   template <class Format>
-  __device__ Mask(const Block& block, const Share<Format>& share) {
+  __device__ Mask(const Extras& extras, const Share<Format>& share) {
     static_assert(kMaxPacks * kPack <= 32);
-    if (!block.row_keys) return;
-    const uint32_t* row_key = block.row_keys + 3 * share.span.row;
+    if (!extras.row_keys) return;
+    const uint32_t* row_key = extras.row_keys + 3 * share.span.row;
     const uint32_t first = __ldg(row_key), second = __ldg(row_key + 1), row = __ldg(row_key + 2);
     const uint32_t keys[] = {first, second, first ^ second ^ 0x1bd11bda};
     // For 16 bits in a word's high half, whatever is in the low.
-    const uint32_t last_dropped = (static_cast<uint32_t>(block.threshold) << 16) - 1;
+    const uint32_t last_dropped = (static_cast<uint32_t>(extras.threshold) << 16) - 1;
 #pragma unroll 1
     for (int k = share.packs - 1; k >= 0; --k) {
       dropped_ <<= kPack;

@@ -6,7 +6,8 @@
 
 namespace deepnorm::cuda {
 
-constexpr int kWarp = 32, kEight = 8;
+constexpr int kWarp = 32;
+constexpr int kLanesPerLine = 8;  // At 16 bytes each, so many move one cache line.
 constexpr int kMaxThreads = 512;  // In a block.
 // A thread holds up to kMaxPacks packs of a row in its registers. A pack is two quads, and a quad
 // is four neighbouring elements: 16 bytes of float32, and one counter of dropout's generator.
@@ -30,7 +31,7 @@ struct Team {
   static Team For(int64_t columns) {
     // Fewer than eight lanes reach only a quad each.
     const int64_t needed = std::max(CeilDiv(columns, kMaxPacks * kPack),
-                                    std::min<int64_t>(CeilDiv(columns, kQuad), kEight));
+                                    std::min<int64_t>(CeilDiv(columns, kQuad), kLanesPerLine));
     int64_t size = 2;
     while (size < needed) size += std::min<int64_t>(size, kWarp);
     return {static_cast<int>(size), static_cast<int>(CeilDiv(columns, size * kPack))};

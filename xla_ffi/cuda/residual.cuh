@@ -27,11 +27,11 @@ template <class Format>
 class Residual {
  public:
   __device__ Residual(const Call& call, const Share<Format>& share)
-      : call_(call), share_(share), mask_(call.block, share) {}
+      : call_(call), share_(share), mask_(call.extras, share) {}
 
   // The branch, but for its scale.
   __device__ Pack Unscaled(int k, Pack gx) const {
-    if (call_.block.bias) gx = gx + share_.LoadParameter(call_.block.bias, k);
+    if (call_.extras.bias) gx = gx + share_.LoadParameter(call_.extras.bias, k);
     return Dropped(k, gx);
   }
 
@@ -39,8 +39,8 @@ class Residual {
     Pack h = Unscaled(k, share_.Widen(stored_gx, share_.gx_type));
     const Pack x = share_.Widen(stored_x, share_.x_type);
     if (has_factors()) {
-      const Pack alphas = Factor(call_.block.alphas, k, call_.alpha);
-      h = h * Factor(call_.block.scale, k, 1);
+      const Pack alphas = Factor(call_.extras.alphas, k, call_.alpha);
+      h = h * Factor(call_.extras.scale, k, 1);
       for (int i = 0; i < kPack; ++i) h[i] = fmaf(alphas[i], x[i], h[i]);
     } else {
       for (int i = 0; i < kPack; ++i) h[i] = fmaf(call_.alpha, x[i], h[i]);
@@ -54,18 +54,18 @@ class Residual {
 
   __device__ Gradients Split(int k, const Pack& dh) const {
     if (!has_factors()) return {dh * call_.alpha, Dropped(k, dh)};
-    return {dh * Factor(call_.block.alphas, k, call_.alpha),
-            Dropped(k, dh * Factor(call_.block.scale, k, 1))};
+    return {dh * Factor(call_.extras.alphas, k, call_.alpha),
+            Dropped(k, dh * Factor(call_.extras.scale, k, 1))};
   }
 
  private:
   __device__ Pack Dropped(int k, Pack pack) const {
-    if (call_.block.row_keys) mask_.Apply(k, pack);
-    return pack * call_.block.gain;
+    if (call_.extras.row_keys) mask_.Apply(k, pack);
+    return pack * call_.extras.gain;
   }
 
   // Most calls have neither. One branch skips both, where two would be compiled to predicates.
-  __device__ bool has_factors() const { return call_.block.alphas || call_.block.scale; }
+  __device__ bool has_factors() const { return call_.extras.alphas || call_.extras.scale; }
 
   __device__ Pack Factor(const float* vector, int k, float otherwise) const {
     if (vector) return share_.LoadParameter(vector, k);

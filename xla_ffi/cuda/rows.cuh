@@ -89,8 +89,9 @@ class Share {
         x_type(Format::x(call)),
         gx_type(Format::gx(call)),
         odd_(lane % 2),
-        first_(lane / kEight * packs * kEight * kPack + lane % kEight * (apart() ? kQuad : kPack)),
-        reach_(min(span.columns - first_, packs * kEight * kPack)),
+        first_(lane / kLanesPerLine * packs * kLanesPerLine * kPack +
+               lane % kLanesPerLine * (apart() ? kQuad : kPack)),
+        reach_(min(span.columns - first_, packs * kLanesPerLine * kPack)),
         activation_(span.row * call.width + span.origin + first_),
         parameter_(span.group * call.width + span.origin + first_) {}
 
@@ -174,7 +175,8 @@ class Share {
   __device__ bool exchanges() const { return Format::kAligned && x_type != gx_type; }
 
   __device__ int Distance(int k, int i) const {
-    return k * kEight * kPack + (apart() ? i / kQuad * kEight * kQuad + i % kQuad : i);
+    return k * kLanesPerLine * kPack +
+           (apart() ? i / kQuad * kLanesPerLine * kQuad + i % kQuad : i);
   }
 
   // Calls f(word, distance) for each access of 16 bytes that the k-th pack needs.

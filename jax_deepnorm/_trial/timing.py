@@ -1,17 +1,15 @@
-"""Side-by-side timing on a noisy machine."""
+"""Side-by-side timing on a noisy machine, for the race and for the benchmarks."""
 
 import dataclasses
 import itertools
 import math
-import os
-import pathlib
-import platform
 import random
-import re
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TypeVar
+
+_T = TypeVar("_T")
 
 # Runs something a number of times, and returns the seconds that one run took.
 Timer = Callable[[int], float]
@@ -55,7 +53,7 @@ class Timing:
         return f"{float(f'{self.median * 1e3:.3g}'):g} ±{self.spread:.0%}"
 
 
-def timer(run: Callable[[], Any], wait: Callable[[Any], Any] = lambda _: None) -> Timer:
+def timer(run: Callable[[], _T], wait: Callable[[_T], object] = lambda _: None) -> Timer:
     """`wait` gets the last run's result, for devices that work asynchronously."""
 
     def measure(calls: int) -> float:
@@ -80,18 +78,3 @@ def interleave(
             timers[name](1)  # Each starts from the caches and heap that it leaves itself.
             samples[name].append(timers[name](calls[name]))
     return {name: Timing(values) for name, values in samples.items()}
-
-
-def table(header: list[str], rows: list[list[Any]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
-
-
-def processor() -> str:
-    name = platform.processor()
-    if platform.system() == "Linux":
-        name = "".join(
-            re.findall(r"model name\s*: (.*)", pathlib.Path("/proc/cpuinfo").read_text())[:1]
-        )
-    allocator = "memory kept" if "MALLOC_TRIM_THRESHOLD_" in os.environ else "default allocator"
-    return f"{name or platform.machine()}, {os.cpu_count()} cores, {allocator}"

@@ -1,4 +1,4 @@
-"""DeepNorm in jnp: the "xla" lowering except on GPUs, and what higher derivatives differentiate.
+"""DeepNorm in jnp: what the "xla" backend is made of, and what higher derivatives differentiate.
 
 Activations have shape groups + rows + features, and gamma and beta groups + features.
 """
@@ -12,28 +12,24 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jax_deepnorm._rules import dropout
-from jax_deepnorm._rules.signatures import (
-    FORWARD,
-    SIGNATURES,
-    Arrays,
-    Options,
-    compute_dtype,
-)
+from jax_deepnorm._op import dropout
+from jax_deepnorm._op.operation import Operation
+from jax_deepnorm._op.signatures import Arrays, Element, Role, compute_dtype, names
 
-Formula = Callable[[Arrays, Options], Arrays]
+Formula = Callable[[Arrays, Operation], Arrays]
 Widen = Callable[[Array, DTypeLike], Array]
 
 
 class Axes:
     """A call's axes of rows and of features, and the dtype of its arithmetic."""
 
-    def __init__(self, arrays: Arrays, options: Options) -> None:
-        x = next(arrays[name] for name in ("dy", "x", "y", "h") if name in arrays)
-        first_feature = x.ndim - (arrays["gamma"].ndim - options.group_ndim)
+    def __init__(self, arrays: Arrays, op: Operation) -> None:
+        activations = names(op.signature.operands + op.signature.results, Role.ACTIVATION)
+        x = next(arrays[name] for name in activations if name in arrays)
+        first_feature = x.ndim - op.feature_ndim(arrays)
         self.dtype = compute_dtype(arrays.values())
-        self.rows = tuple(range(options.group_ndim, first_feature))
-        self.summed = () if options.sums_by_row else self.rows
+        self.rows = tuple(range(op.form.group_ndim, first_feature))
+        self.summed = () if op.form.sums_by_row else self.rows
         self.features = tuple(range(first_feature, x.ndim))
         self.feature_shape = x.shape[first_feature:]
         self.width = jax.core.max_dim(math.prod(self.feature_shape), 1)
@@ -61,46 +57,42 @@ def _sealed(array: Array) -> Array:
     return jnp.where(array == array, array, -array)
 
 
-def alpha(arrays: Arrays, options: Options, axes: Axes) -> Array | float:
-    return axes.per_row(arrays["alpha"]) if "alpha" in arrays else options.alpha
+def alpha(arrays: Arrays, op: Operation, axes: Axes) -> Array | float:
+    return axes.per_row(arrays["alpha"]) if "alpha" in arrays else op.options.alpha
 
 
-def dropped(array: Array, arrays: Arrays, options: Options, axes: Axes) -> Array:
+def dropped(array: Array, arrays: Arrays, op: Operation, axes: Axes) -> Array:
     if "row_key" not in arrays:
         return array
-    if "fours" in arrays:  # The GPU's formulas make the mask once.
-        keep = dropout.unpacked(arrays["fours"], axes.width)
-    else:
-        keep = dropout.keep(arrays["row_key"], axes.feature_shape, options.threshold)
+    if (keep := arrays.get("mask")) is None:  # A backend may have made it in a way of its own.
+        keep = dropout.keep(arrays["row_key"], axes.feature_shape, op.options.threshold)
     return jnp.where(keep, array, 0)
 
 
-def unscaled_branch(gx: Array, arrays: Arrays, options: Options, axes: Axes) -> Array:
+def unscaled_branch(gx: Array, arrays: Arrays, op: Operation, axes: Axes) -> Array:
     biased = gx + axes.per_row(arrays["branch_bias"]) if "branch_bias" in arrays else gx
-    return dropped(biased, arrays, options, axes)
+    return dropped(biased, arrays, op, axes)
 
 
-def scaled(array: Array, arrays: Arrays, options: Options, axes: Axes) -> Array:
-    array = array if options.gain == 1 else array * options.gain
+def scaled(array: Array, arrays: Arrays, op: Operation, axes: Axes) -> Array:
+    array = array if op.options.gain == 1 else array * op.options.gain
     return array * axes.per_row(arrays["branch_scale"]) if "branch_scale" in arrays else array
 
 
-def terms(
-    arrays: Arrays, options: Options, axes: Axes, widen: Widen = widen
-) -> tuple[Array, Array]:
+def terms(arrays: Arrays, op: Operation, axes: Axes, widen: Widen = widen) -> tuple[Array, Array]:
     """The stream and the branch, whose sum is h."""
     x, gx = (widen(arrays[name], axes.dtype) for name in ("x", "gx"))
-    branch = scaled(unscaled_branch(gx, arrays, options, axes), arrays, options, axes)
-    return alpha(arrays, options, axes) * x, branch
+    branch = scaled(unscaled_branch(gx, arrays, op, axes), arrays, op, axes)
+    return alpha(arrays, op, axes) * x, branch
 
 
-def residual_sum(arrays: Arrays, options: Options, axes: Axes, widen: Widen = widen) -> Array:
-    # XLA recomputes h in each pass. If it can see how a term was made (a constant zero, a
-    # product), it rounds h differently from one pass to the next, and h - mean is then noise.
+def residual_sum(arrays: Arrays, op: Operation, axes: Axes, widen: Widen = widen) -> Array:
+    # h must have one rounding, in a tangent too. A compiler recomputes it in each pass, and if it
+    # sees how a term was made (a zero, a product), the passes differ and h - mean is noise.
     if (gx := arrays["gx"]).dtype.itemsize != 2:
         arrays = {**arrays, "gx": _sealed(gx.astype(axes.dtype))}
-    stream, branch = terms(arrays, options, axes, widen)
-    return _sealed(stream) + (_sealed(branch) if options.has_block else branch)
+    stream, branch = terms(arrays, op, axes, widen)
+    return _sealed(stream) + (_sealed(branch) if op.has_extras else branch)
 
 
 def rounded(h: Array, dtype: DTypeLike, widen: Widen = widen) -> Array:
@@ -123,30 +115,30 @@ def normalised(h: Array, statistics: Arrays) -> Array:
     return centred * statistics["rstd"].astype(h.dtype)
 
 
-def statistics(h: Array, options: Options, axes: Axes) -> dict[str, Array]:
-    if options.norm == "rms":
-        return {"rstd": reciprocal_root(axes.mean(h * h) + options.epsilon)}
+def statistics(h: Array, op: Operation, axes: Axes) -> dict[str, Array]:
+    if op.options.norm == "rms":
+        return {"rstd": reciprocal_root(axes.mean(h * h) + op.options.epsilon)}
     # Centring on a first mean avoids cancellation; mean(c) then corrects that mean's rounding.
     centre = axes.mean(h)
     c = h - centre
     shift = axes.mean(c)
     variance = jnp.maximum(axes.mean(c * c) - shift * shift, 0)
-    return {"mean": centre + shift, "rstd": reciprocal_root(variance + options.epsilon)}
+    return {"mean": centre + shift, "rstd": reciprocal_root(variance + op.options.epsilon)}
 
 
-def _forward(arrays: Arrays, options: Options) -> Arrays:
-    axes, dtype = Axes(arrays, options), arrays["x"].dtype
-    h = residual_sum(arrays, options, axes)
-    h = rounded(h, dtype) if options.return_sum else h
-    rows = statistics(h, options, axes)
+def forward(arrays: Arrays, op: Operation) -> Arrays:
+    axes, dtype = Axes(arrays, op), arrays["x"].dtype
+    h = residual_sum(arrays, op, axes)
+    h = rounded(h, dtype) if op.options.return_sum else h
+    rows = statistics(h, op, axes)
     results = rows | {"y": scale_and_shift(normalised(h, rows), arrays, axes)}
-    return results | {"h": h.astype(dtype)} if options.return_sum else results
+    return results | {"h": h.astype(dtype)} if op.options.return_sum else results
 
 
-def row_terms(n: Array, arrays: Arrays, options: Options, axes: Axes) -> dict[str, Array]:
+def row_terms(n: Array, arrays: Arrays, op: Operation, axes: Axes) -> dict[str, Array]:
     """What the backward needs each row's mean of, by that mean's name."""
     t = arrays["dy"].astype(axes.dtype) * axes.per_row(arrays["gamma"])
-    return ({} if options.norm == "rms" else {"mean_t": t}) | {"mean_tn": t * n}
+    return ({} if op.options.norm == "rms" else {"mean_t": t}) | {"mean_tn": t * n}
 
 
 def through_the_norm(n: Array, arrays: Arrays, axes: Axes) -> tuple[Array, dict[str, Array]]:
@@ -158,32 +150,24 @@ def through_the_norm(n: Array, arrays: Arrays, axes: Axes) -> tuple[Array, dict[
     return dh, {"dbeta": dy.sum(axes.summed), "dgamma": (dy * n).sum(axes.summed)}
 
 
-def activation_dtypes(arrays: Arrays, options: Options) -> tuple[DTypeLike, DTypeLike]:
-    """x's and gx's, in a backward that may have neither."""
-    gx_dtype = arrays["gx"].dtype if "gx" in arrays else options.gx_dtype
-    assert gx_dtype is not None
-    return arrays["x" if "x" in arrays else "dy"].dtype, gx_dtype
-
-
 def through_the_sum(
-    dh: Array, arrays: Arrays, options: Options, axes: Axes, widen: Widen = widen
+    dh: Array, arrays: Arrays, op: Operation, axes: Axes, widen: Widen = widen
 ) -> dict[str, Array]:
     """The gradients of all that h is made of, given its own through the norm."""
     if "dh" in arrays:
         dh += widen(arrays["dh"], axes.dtype)
-    x_dtype, gx_dtype = activation_dtypes(arrays, options)
-    dgx = dropped(scaled(dh, arrays, options, axes), arrays, options, axes)
+    dgx = dropped(scaled(dh, arrays, op, axes), arrays, op, axes)
     found = {
-        "dx": (alpha(arrays, options, axes) * dh).astype(x_dtype),
-        "dgx": dgx.astype(gx_dtype),
+        "dx": (alpha(arrays, op, axes) * dh).astype(op.dtype(Element.STREAM)),
+        "dgx": dgx.astype(op.dtype(Element.BRANCH)),
     }
-    if "dalpha" in options.present:
+    if op.uses("dalpha"):
         found["dalpha"] = (dh * widen(arrays["x"], axes.dtype)).sum(axes.summed)
-    if "dbranch_bias" in options.present:
+    if op.uses("dbranch_bias"):
         found["dbranch_bias"] = dgx.sum(axes.summed)
-    if "dbranch_scale" in options.present:
-        branch = unscaled_branch(widen(arrays["gx"], axes.dtype), arrays, options, axes)
-        found["dbranch_scale"] = (dh * branch).sum(axes.summed) * options.gain
+    if op.uses("dbranch_scale"):
+        branch = unscaled_branch(widen(arrays["gx"], axes.dtype), arrays, op, axes)
+        found["dbranch_scale"] = (dh * branch).sum(axes.summed) * op.options.gain
     return found
 
 
@@ -198,9 +182,9 @@ def _erased(y: Array, gamma: Array, beta: Array) -> Array:
     return jnp.abs(gamma) < jnp.maximum(float(info.eps) / 2 * jnp.abs(beta), least)
 
 
-def widen_output(arrays: Arrays, options: Options) -> Array:
+def widen_output(arrays: Arrays, op: Operation) -> Array:
     """y in float32, for a kernel that then cannot tell how coarsely it was rounded."""
-    y, axes = arrays["y"], Axes(arrays, options)
+    y, axes = arrays["y"], Axes(arrays, op)
     gamma, beta = axes.per_row(arrays["gamma"]), axes.per_row(arrays["beta"])
     return jnp.where(_erased(y, gamma, beta), beta, y.astype(axes.dtype))
 
@@ -214,25 +198,24 @@ def recover(arrays: Arrays, axes: Axes, widen: Widen = widen) -> Array:
     return (widen(y, axes.dtype) - shift) * inverse
 
 
-def normalised_again(kept: Arrays, options: Options, axes: Axes) -> Array:
+def normalised_again(kept: Arrays, op: Operation, axes: Axes) -> Array:
     """n, from whatever a backward keeps."""
     if "y" in kept:
         return recover(kept, axes)
-    h = widen(kept["h"], axes.dtype) if "h" in kept else residual_sum(kept, options, axes)
+    h = widen(kept["h"], axes.dtype) if "h" in kept else residual_sum(kept, op, axes)
     return normalised(h, kept)
 
 
-def _backward(arrays: Arrays, options: Options) -> Arrays:
-    axes = Axes(arrays, options)
-    n = normalised_again(arrays, options, axes)
-    means = {name: axes.mean(term) for name, term in row_terms(n, arrays, options, axes).items()}
-    dh, sums = through_the_norm(n, {**arrays, **means}, axes)
-    # XLA's CPU backend copies cheap work into each consumer, so each layer's kernels would repeat
-    # the dh of all later layers. It never copies a division: this one is by a 1 that it cannot see.
-    dh /= jax.lax.stop_gradient(jnp.where(jnp.isnan(dh), dh, 1))
-    return through_the_sum(dh, arrays, options, axes) | sums
+def gradient_of_the_sum(
+    arrays: Arrays, op: Operation, axes: Axes
+) -> tuple[Array, dict[str, Array]]:
+    """`through_the_norm`, from whatever a backward keeps."""
+    n = normalised_again(arrays, op, axes)
+    means = {name: axes.mean(term) for name, term in row_terms(n, arrays, op, axes).items()}
+    return through_the_norm(n, {**arrays, **means}, axes)
 
 
-FORMULAS: dict[str, Formula] = {
-    signature.name: _forward if signature is FORWARD else _backward for signature in SIGNATURES
-}
+def backward(arrays: Arrays, op: Operation) -> Arrays:
+    axes = Axes(arrays, op)
+    dh, sums = gradient_of_the_sum(arrays, op, axes)
+    return through_the_sum(dh, arrays, op, axes) | sums

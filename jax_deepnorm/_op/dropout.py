@@ -6,7 +6,6 @@ b. An element is kept if its 16 bits are at least rate * 65536. Rows and columns
 memory order.
 """
 
-import functools
 import math
 from collections.abc import Sequence
 
@@ -65,19 +64,3 @@ def keep(row_key: Array, features: tuple[int, ...], threshold: int) -> Array:
     a, b = threefry((first, second), (column >> 2, row))
     word = jnp.where(column & 2 == 0, a, b)
     return (word >> (column & 1) * 16) & 0xFFFF >= threshold
-
-
-def keep_in_fours(row_key: Array, width: int, threshold: int) -> Array:
-    """The same mask for one feature axis, as a byte for each counter: a bit for each column."""
-    first, second, row = jnp.split(row_key, 3, -1)
-    shape = (1,) * (row_key.ndim - 1) + (-(-width // 4),)
-    a, b = threefry((first, second), (numbered(shape, [len(shape) - 1]), row))
-    halves = a & 0xFFFF, a >> 16, b & 0xFFFF, b >> 16
-    bits = ((half >= threshold).astype(np.uint8) << place for place, half in enumerate(halves))
-    return functools.reduce(jnp.bitwise_or, bits)
-
-
-def unpacked(fours: Array, width: int) -> Array:
-    place = jax.lax.broadcast_to_rank(jnp.arange(4, dtype=np.uint8), fours.ndim + 1)
-    bits = fours[..., None] >> place
-    return bits.reshape(*fours.shape[:-1], 4 * fours.shape[-1])[..., :width] & 1 == 1

@@ -1,0 +1,29 @@
+"""Dropout's mask with one byte for each counter of the generator: a bit for each of four columns.
+
+Left alone, XLA's GPU compiler runs the generator for each element, and stores a byte for each.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jax_deepnorm._op.dropout import numbered, threefry
+
+
+def draw(row_key: Array, width: int, threshold: int) -> Array:
+    """`dropout.keep`, for one feature axis."""
+    first, second, row = jnp.split(row_key, 3, -1)
+    shape = (1,) * (row_key.ndim - 1) + (-(-width // 4),)
+    a, b = threefry((first, second), (numbered(shape, [len(shape) - 1]), row))
+    halves = a & 0xFFFF, a >> 16, b & 0xFFFF, b >> 16
+    bits = ((half >= threshold).astype(np.uint8) << place for place, half in enumerate(halves))
+    return functools.reduce(jnp.bitwise_or, bits)
+
+
+def unpack(packed: Array, width: int) -> Array:
+    place = jax.lax.broadcast_to_rank(jnp.arange(4, dtype=np.uint8), packed.ndim + 1)
+    bits = packed[..., None] >> place
+    return bits.reshape(*packed.shape[:-1], 4 * packed.shape[-1])[..., :width] & 1 == 1

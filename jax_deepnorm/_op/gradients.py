@@ -1,0 +1,51 @@
+"""Which backward follows a forward: what it keeps, and what it gives."""
+
+import dataclasses
+from collections.abc import Collection
+
+from jax_deepnorm._op.operation import Hints, Operation, slots_in_use
+from jax_deepnorm._op.signatures import (
+    BACKWARD,
+    BACKWARD_FROM_OUTPUT,
+    BACKWARD_FROM_SUM,
+    Arrays,
+    Element,
+    Signature,
+)
+
+
+def signature_after(forward: Operation) -> Signature:
+    if forward.options.return_sum:
+        return BACKWARD_FROM_SUM
+    return BACKWARD_FROM_OUTPUT if forward.options.save == "output" else BACKWARD
+
+
+def kept(forward: Operation, differentiated: Collection[str]) -> tuple[str, ...]:
+    """The forward's operands and results that the backward reads."""
+    wanted = {None, *(f"d{name}" for name in differentiated)}
+    slots = signature_after(forward).operands
+    return tuple(s.name for s in slots if forward.uses(s.name) and s.only_for in wanted)
+
+
+def dgx_is_dh(op: Operation) -> bool:
+    """Whether the branch goes into h as it is, but for its bias, and has x's dtype."""
+    unscaled = op.options.gain == 1 and not op.uses("branch_scale", "row_key")
+    return unscaled and op.dtype(Element.STREAM) == op.dtype(Element.BRANCH)
+
+
+def backward(
+    forward: Operation, differentiated: Collection[str], cotangents: Collection[str]
+) -> Operation:
+    """`cotangents` names the forward's results that have one."""
+    present = {*kept(forward, differentiated), *(f"d{n}" for n in (*differentiated, *cotangents))}
+    if dgx_is_dh(forward) and forward.options.alpha == 1 and not forward.uses("alpha"):
+        present.discard("dx")  # If the signature allows it, one array then serves for both.
+    signature = signature_after(forward)
+    slots = slots_in_use(signature, forward.options, present)
+    form = dataclasses.replace(forward.form, slots=slots)
+    return Operation(signature, forward.options, form, Hints(follows_forward=True))
+
+
+def by_operand(results: Arrays) -> Arrays:
+    """A backward's results, under the names of the operands whose cotangents they are."""
+    return {"x": results["dgx"]} | {name.removeprefix("d"): a for name, a in results.items()}
