@@ -6,6 +6,10 @@ RUN := $(VENV)/bin/python -m
 NATIVE_SOURCES := pyproject.toml CMakeLists.txt $(shell find xla_ffi -type f)
 CXX_FILES = $(shell find xla_ffi tests benchmarks -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
+# With ccache and one name for the compiler, pip's builds and the tests' share their objects.
+export CXX
+export CMAKE_CXX_COMPILER_LAUNCHER ?= $(shell command -v ccache)
+
 .PHONY: demo test test-slow test-h100 lint notebooks h100-environment
 .PHONY: bench bench-memory-kept bench-gpu-bytes cuda-kernels
 .PRECIOUS: $(VENV)/installed-%
@@ -26,6 +30,7 @@ lint: $(VENV)/installed-dev
 	$(RUN) ruff check
 	$(RUN) ruff format --check
 	$(RUN) mypy
+	$(VENV)/bin/lint-imports --no-cache --no-logo
 	$(VENV)/bin/clang-format --dry-run --Werror $(CXX_FILES)
 
 bench: $(VENV)/installed-bench

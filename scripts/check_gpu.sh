@@ -46,7 +46,7 @@ run_step() {
     test-cuda) "$python" -m pytest "${suite[@]}" -n auto --maxprocesses 8 --implementation=cuda -k cuda ;;
     *check) # XLA's own allocator would hide an overrun inside one of its large blocks.
       XLA_PYTHON_CLIENT_ALLOCATOR=platform "${sanitizer[@]}" "$python" -m pytest "${suite[@]}" --implementation=cuda \
-        -k "cuda and (ordinary_inputs or change_strategy or tail_lanes or save_output or many_large_groups or very_wide or whole_vectors or test_dtypes)" ;;
+        -k "cuda and (ordinary_inputs or through_xla or save_output or many_large_groups or very_wide or whole_vectors or test_dtypes)" ;;
     bench-*) "$python" -m benchmarks.kernels --device $device "${shapes[@]}" --dtypes "${1#bench-}" --out "$OUT/$1" ;;
     models-xla) "$python" -m benchmarks.gpu_times "${sizes[@]}" --forms layer --norms default save=output ;;
     models-rms | models-pre-*) "$python" -m benchmarks.gpu_times "${sizes[@]}" --forms "${1#models-}" --norms default "${kernels[0]}" ;;

@@ -11,7 +11,9 @@ import pytest
 
 from tests.support import stand_ins
 
-pytest_plugins = ["tests.support.matrix", "tests.support.skips"]
+pytest_plugins = [
+    f"tests.support.{name}" for name in ("implementations", "instruction_sets", "skips")
+]
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -34,19 +36,18 @@ def pytest_configure(config):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def compilation_cache(tmp_path_factory):
-    """Compiling takes most of the time, and each backend's reference is the same program."""
-    directory = tmp_path_factory.getbasetemp() / "compiled"
-    jax.config.update("jax_compilation_cache_dir", str(directory))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+def compilation_cache(pytestconfig):
+    """Compiling takes most of the time. Workers and runs share this; --cache-clear empties it."""
+    jax.config.update("jax_compilation_cache_dir", str(pytestconfig.cache.mkdir("compiled")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
-@pytest.fixture
-def quick_compile():
-    """Turns LLVM's optimiser off, for tests of a program's structure rather than its rounding."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
+@pytest.fixture(autouse=True)
+def optimiser(request):
+    """Off for a test of a program's structure, unless it or its case is marked `optimised`."""
+    marked = {marker.name for marker in request.node.iter_markers()}
+    off = "quick_compile" in marked and "optimised" not in marked
+    jax.config.update("jax_disable_most_optimizations", off)
 
 
 @pytest.fixture

@@ -9,8 +9,10 @@ import pytest
 
 import jax_deepnorm
 from jax_deepnorm import backends, deep_norm, deep_norm_fwd, deep_norm_grad
-from tests.support import harness, oracle
-from tests.support.harness import MODES
+from tests.support import harness, instruction_sets, oracle
+from tests.support.implementations import on
+
+pytestmark = pytest.mark.quick_compile
 
 X, GX, GAMMA, BETA, DY = oracle.inputs((3, 8))
 STATISTIC = np.ones((3, 1), np.float32)
@@ -194,7 +196,15 @@ def test_forward_mode_by_default_names_the_fix(name, outside):
         outside(FORWARD_MODE[name](lambda x: deep_norm(x, GX, alpha=2)))(X)
 
 
-@MODES
+@pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param({}, marks=on("cpu", "xla", "gpu_jnp", "ascend")),
+        pytest.param({"save": "output"}, marks=on("cpu", "gpu_jnp")),
+        pytest.param({"forward_mode": True}, marks=on("cpu", "cuda")),
+    ],
+    ids=str,
+)
 def test_strict_promotion(implementation, options):
     case = oracle.inputs((3, 32), oracle.BF16, oracle.F16)
     function = harness.with_gradients(harness.ours(implementation, **options))
@@ -207,7 +217,7 @@ def test_backends():
     xla, cpu, cuda, ascend = backends()
     assert [b.name for b in (xla, cpu, cuda, ascend)] == ["xla", "cpu", "cuda", "ascend"]
     assert xla.available and cpu.available
-    assert cpu.details in ("avx512 kernels", "avx2 kernels", "baseline kernels")
+    assert cpu.details == f"{instruction_sets.runnable()[0]} kernels"
     assert cuda == ("cuda", False, "JAX has no cuda device")
 
 
@@ -236,6 +246,7 @@ def test_the_environment_variable_counts_as_naming():
     assert "JAX_DEEPNORM_IMPLEMENTATION must be one of" in output
 
 
+@pytest.mark.slow
 def test_an_alpha_that_changes_on_each_step():
     """A JAX scalar compiles once. Python numbers compile each time, and old programs are freed."""
     script = """

@@ -11,6 +11,8 @@ import pytest
 from jax_deepnorm import deepnet
 from tests.support import harness
 
+pytestmark = pytest.mark.quick_compile
+
 KEY = jax.random.key(0)
 
 

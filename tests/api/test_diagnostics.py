@@ -26,6 +26,7 @@ def test_the_report(cann):
         ("ASCEND_DEVICE", "one", "ascend +FAILED +JAX_DEEPNORM_ASCEND_DEVICE must be"),
     ],
 )
+@pytest.mark.slow
 def test_the_report_fails_on_a_bad_setting(variable, value, line):
     setting = {f"JAX_DEEPNORM_{variable}": value}
     output = harness.python("-m", "jax_deepnorm", returncode="FAILED" in line, **setting)
@@ -40,7 +41,7 @@ def with_extension(tmp_path, source):
 def posing(handler, ffi_version):
     return (
         f"import ctypes, jax; library = ctypes.CDLL('{stand_ins.platforms_path()}')\n"
-        f"cpu = dict.fromkeys(['fwd', 'bwd'], jax.ffi.pycapsule(library.{handler}))\n"
+        f"cpu = dict.fromkeys(['fwd_block', 'bwd_block'], jax.ffi.pycapsule(library.{handler}))\n"
         f"ffi_version, ascend_offload, cpu_instruction_set = {ffi_version}, {{}}, lambda: 'bad'\n"
         "def ascend_offload_device(): raise RuntimeError('no card')\n"
     )

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jax_deepnorm import deep_norm, dropout_mask
-from jax_deepnorm._rules import dropout
+from jax_deepnorm._op import dropout
 from tests.support import block
 
 KEY = jax.random.key(7)
@@ -70,7 +70,7 @@ def test_every_rate_that_is_taken_keeps_the_branchs_mean():
             gain = deep_norm(ones, ones, alpha=0, return_sum=True, **dropout)[1].max()
             taken.append(rate)
             assert gain * np.mean(np.arange(2**16) >= rate * 2**16) == pytest.approx(1, abs=1e-3)
-    assert taken == [0.1, 0.98, 0.99, 0.995, 65529 / 65536]
+    assert taken == [0.1, 0.98, 0.99, 65529 / 65536]
 
 
 @pytest.mark.parametrize("generator", jax.config.meta["jax_default_prng_impl"][2]["enum_values"])

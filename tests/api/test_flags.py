@@ -12,6 +12,8 @@ import jax_deepnorm
 from jax_deepnorm import deep_norm, equinox, keras, linen
 from tests.support import harness, oracle
 
+pytestmark = pytest.mark.quick_compile
+
 X, GX, *_ = oracle.inputs((3, 8))
 KEY, FIELDS = jax.random.key(0), {"alpha": 2, "dropout_rate": 0.5}
 

@@ -19,6 +19,8 @@ from tests.support.block import RATE
 from tests.support.harness import ALPHA, assert_close
 from tests.support.oracle import BF16, F32
 
+pytestmark = pytest.mark.quick_compile
+
 CASE, DY = block.inputs((4, 8, 64), block.FUSED)
 X, GX = CASE["x"], CASE["gx"]
 
@@ -289,6 +291,7 @@ def test_a_variable_is_not_taken_for_a_fixed_alpha():
         DeepNorm(alpha=keras.Variable("ones", ()))
 
 
+@pytest.mark.slow
 def test_another_backend_is_refused():
     script = "from jax_deepnorm.keras import DeepNorm\nDeepNorm(alpha=2)"
     output = harness.python(script, returncode=1, KERAS_BACKEND="numpy")

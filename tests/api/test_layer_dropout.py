@@ -12,6 +12,8 @@ from tests.support import block, harness
 from tests.support.block import RATE
 from tests.support.harness import ALPHA, assert_close
 
+pytestmark = pytest.mark.quick_compile
+
 CASE, DY = block.inputs((4, 8, 64), {"branch_bias": "G", "branch_scale": "G"})
 X, GX, SCALE = CASE["x"], CASE["gx"], CASE["branch_scale"]
 PARAMS = {"scale": CASE["gamma"], "bias": CASE["beta"], "branch_bias": CASE["branch_bias"]}

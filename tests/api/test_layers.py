@@ -17,6 +17,8 @@ from tests.support import harness, oracle
 from tests.support.harness import ALPHA, SAVES
 from tests.support.oracle import BF16, F16, F32
 
+pytestmark = pytest.mark.quick_compile
+
 KEY = jax.random.key(0)
 CASE = oracle.inputs((4, 8, 64))
 X, GX, ONES = *CASE[:2], np.ones(64, F32)

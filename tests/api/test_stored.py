@@ -18,6 +18,7 @@ from tests.support.builds import ROOT
 from tests.support.harness import ALPHA, SAVES, with_gradients
 
 FIXTURES = ROOT / "tests" / "fixtures"
+BOTH_SAVES = ("fwd", "bwd", "bwd_from_output")
 NAMES = ("y", "dx", "dgx", "dgamma", "dbeta")
 
 
@@ -44,7 +45,7 @@ def test_exports_for_the_cpu(stored, save):
 def test_an_export_of_the_block(stored):
     """It holds the gradient with both kinds of `save`, for a symbolic batch."""
     case, dy = block.inputs((3, 5, 24))
-    for results in harness.run("cpu", stored("cpu_block").call, case, dy):
+    for results in harness.run("cpu", stored("cpu_block").call, case, dy, kernels=BOTH_SAVES):
         assert len(results) == len(case)
         block.assert_within(results, case, dy)
 
@@ -79,7 +80,7 @@ def test_exports_of_the_block_for_cuda_run_on_their_stand_ins(stored, monkeypatc
     artifact = dataclasses.replace(stored("cuda_block"), platforms=("cpu",))
     case, dy = block.inputs((7, 5, 24))
     dy, bare = block.cotangents(dy, **block.SUM), {n: case[n] for n in ("x", "gx", "gamma", "beta")}
-    *whole, plain, step = results = harness.run("cuda", artifact.call, case, dy)
+    *whole, plain, step = results = harness.run("cuda", artifact.call, case, dy, kernels=BOTH_SAVES)
     assert list(map(len, results)) == [8, 8, 5, 6]
     for found in whole:
         block.assert_within(found, case, dy[0])
@@ -177,3 +178,11 @@ def test_the_configuration_of_a_scaled_variance_initializer():
         "config": {"initializer": keras.initializers.serialize(base), "gain": 0.5},
     }
     harness.assert_close(keras.initializers.deserialize(stored)((4, 4)), base((4, 4)) / 2)
+
+
+def test_a_stored_export_can_be_exported_again(stored):
+    case, checks = oracle.inputs((3, 5, 24)), jax_deepnorm.export_checks()
+    function = jax.jit(with_gradients(stored("cpu_output").call))
+    again = jax.export.export(function, disabled_checks=checks)(*case)
+    assert harness.targets(again.mlir_module()) == {"cpu_fwd", "cpu_bwd_from_output"}
+    harness.assert_close(again.call(*case), with_gradients(harness.plain)(*case))

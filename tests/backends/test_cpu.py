@@ -5,23 +5,16 @@ import hashlib
 import os
 import sys
 
+import jax
 import pytest
 
 from benchmarks import threads
-from jax_deepnorm import backends
-from tests.support import block, harness, oracle
+from tests.support import block, harness, instruction_sets, oracle
+from tests.support.block import FUSED, GATED, PRE_NORM, SUM, USUAL
+from tests.support.harness import SAVES
 from tests.support.oracle import BF16, F32
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's process controls")
-
-NUMERICAL = [
-    "accuracy.py",
-    "known_faults.py",
-    "derivatives.py::test_save_output_is_accurate_to_ys_rounding",
-    "block.py::test_dtypes",
-    "block.py::test_the_mask_at_every_ragged_end",
-    "block.py::test_constant_rows_stay_exact",
-]
 
 
 def digest():
@@ -35,6 +28,7 @@ def digest():
 
 
 @linux
+@pytest.mark.slow
 def test_the_same_bits_on_every_run_and_for_any_number_of_threads():
     script = """
         import os, sys
@@ -54,18 +48,13 @@ def test_the_split_of_a_large_call_keeps_64_threads_busy(itemsize):
     assert 0.8 * 64 < one / many <= 64
 
 
-@pytest.mark.parametrize("isa", harness.instruction_sets()[1:])
-def test_the_other_instruction_sets_pass_the_numerical_tests(isa):
-    forced = {"JAX_DEEPNORM_CPU_ISA": isa}
-    assert f"{isa} kernels" in harness.python("-m", "jax_deepnorm", **forced)
-    tests = [f"tests/suite/test_{name}" for name in NUMERICAL]
-    only = "--implementation=cpu", "-k", "not statistics_held"
-    assert " passed" in harness.python("-m", "pytest", "-q", *only, *tests, **forced)
-
-
-@linux
-def test_the_best_instruction_set_is_chosen():
-    assert backends()[1].details == f"{harness.instruction_sets()[0]} kernels"
+@pytest.mark.slow
+def test_each_instruction_set_passes_the_tests_of_numbers(instruction_set):
+    forced = {"JAX_DEEPNORM_CPU_ISA": instruction_set}
+    assert f" {instruction_set} kernels" in harness.python("-m", "jax_deepnorm", **forced)
+    if instruction_set != instruction_sets.runnable()[0]:  # The quick tests run that one.
+        only = "--implementation=cpu", "-k", "cpu", "tests/numerics"
+        assert " passed" in harness.python("-m", "pytest", "-q", *only, **forced)
 
 
 @linux
@@ -93,6 +82,7 @@ def test_a_failed_allocation_is_an_error_and_the_next_call_works():
     assert "then 1.0" in output
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="needs glibc 2.33")
 def test_ten_thousand_steps_keep_their_bits_and_their_memory():
     """Counts live bytes: the resident size drifts by whole arrays as the heap fragments."""
@@ -118,3 +108,36 @@ def test_ten_thousand_steps_keep_their_bits_and_their_memory():
     """
     # The two are 8,000 steps apart, and the smallest allocation takes 32 bytes.
     assert int(harness.python(script)) < 8000 * 16
+
+
+@pytest.mark.parametrize(
+    "options", [USUAL, FUSED, GATED | {"branch_scale": ()}], ids=["usual", "all", "scalars"]
+)
+@SAVES
+def test_the_cpu_makes_no_pass_outside_its_two_calls(options, save):
+    case, dy = block.inputs((256, 1024), options, BF16)
+    function = block.with_gradients(block.ours("cpu", save=save))
+    kernels = block.kernels("cpu", save)
+    compiled = harness.compile_with("cpu", function, case, dy, kernels=kernels)
+    assert compiled.as_text().count('custom_call_target="jax_deepnorm_') == 2
+    assert compiled.memory_analysis().temp_size_in_bytes < dy.size / 8  # Not a bit an element.
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "gradients"),
+    [({}, PRE_NORM, "dgx dbeta dgamma"), (USUAL, SUM, "dx dgx dbeta dgamma dbranch_bias")],
+    ids=["pre-norm", "usual"],
+)
+def test_the_cpu_adds_the_sums_cotangent_in_its_kernel(kind, options, gradients):
+    case, dy = block.inputs((256, 1024), kind, BF16)
+    dy = block.cotangents(dy, **SUM)
+    function = block.with_gradients(block.ours("cpu", **options))
+    compiled = harness.compile_with("cpu", function, case, dy)
+    assert compiled.as_text().count('custom_call_target="jax_deepnorm_') == 2
+    assert '"dy dh h gamma ' in compiled.as_text() and f'-> {gradients}"' in compiled.as_text()
+    assert compiled.memory_analysis().temp_size_in_bytes < case["x"].size / 8
+
+
+def test_an_operand_that_is_not_differentiated_costs_no_sums():
+    function = jax.jit(block.with_gradients(block.ours("cpu"), ["x", "branch_bias"]))
+    assert '-> dx dgx dbranch_bias"' in function.lower(*block.inputs((8, 64))).as_text()

@@ -142,7 +142,7 @@ def test_the_report_checks_and_times_it(probing, monkeypatch, capsys):
     output, before = capsys.readouterr().out, counts[0]
     assert re.search(r"cuda +ok +sm_90 card; built with CUDA 13\.2 for 75-real 90", output)
     assert re.search(r"16 +64 +bfloat16 +0\.1 +\d+ +\d+ +\d+\.\d\dx\nOn average", output)
-    race.seconds(race.CASES[0])
+    race.times(race.CASES[0])
     assert counts[0] > before
 
 

@@ -10,7 +10,7 @@ import pytest
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from benchmarks import h100
-from jax_deepnorm._backends.choice import TABLE
+from jax_deepnorm._ffi.modules import NATIVE
 from tests.support import block, harness
 from tests.support.builds import ROOT
 from tests.support.harness import with_gradients
@@ -54,7 +54,7 @@ def passes(compiled):
 def test_the_cuda_module_imports_without_a_card():
     module = importlib.import_module("_jax_deepnorm_cuda")
     assert module.architectures == "sm_75 sm_80 sm_90 sm_100 sm_120 and PTX"
-    assert tuple(module.cuda) == TABLE["cuda"].targets
+    assert module.cuda.keys() == NATIVE.load().cpu.keys()
 
 
 @pytest.mark.skipif(bool(shutil.which("nvidia-smi")), reason="needs a machine with no driver")
@@ -73,7 +73,7 @@ def test_the_kernels_are_shaped_for_the_card():
 @pytest.mark.parametrize("name", [None, "cuda"])
 def test_forward(name, cards):
     compiled = h100.compile_for(harness.ours(name), *operands(BF16, cards=cards)[:4], cards=cards)
-    assert harness.targets(compiled.as_text()) == ({"cuda_fwd"} if name else set())
+    assert harness.targets(compiled.as_text()) == ({"cuda_fwd_block"} if name else set())
     assert collectives(compiled) == {}
     assert compiled.output_shardings.shard_shape(SHAPE)[0] == SHAPE[0] // cards
 
@@ -88,7 +88,7 @@ def test_gradient(name, cards, save, dtype):
     function = with_gradients(harness.ours(name, save=save))
     compiled = h100.compile_for(function, *operands(dtype, cards=cards), cards=cards)
     assert harness.targets(compiled.as_text()) == (
-        {"cuda_fwd", "cuda_bwd_block"} if name else set()
+        {"cuda_fwd_block", "cuda_bwd_block"} if name else set()
     )
     exchanged = collectives(compiled)
     assert list(exchanged) == ["all-reduce"] * (cards > 1)

@@ -1,59 +1,22 @@
 """The C++ alone: under sanitizers, built by clang, and for other processors under QEMU."""
 
-import functools
 import itertools
 import platform
 
 import pytest
 
-from tests.support import driver, harness, oracle, stand_ins
+from tests.backends.test_sweeps import check_cpu, in_turn
+from tests.support import driver, instruction_sets, oracle, stand_ins
 from tests.support.block import FUSED, RMS, SUM, USUAL
 from tests.support.builds import build, require
 from tests.support.oracle import BF16, F16, F32, KERNEL_DTYPES
 
 pytestmark = pytest.mark.slow
 
-# Each side of a vector, an unrolled step, a tile and a block of a sum.
-CPU_SHAPES = [(1, 1, 17), (2, 5, 31), (1, 67, 32), (3, 33, 70), (1, 3, 1025), (1, 17, 9001)]
-CPU_PROBLEMS = [
-    *itertools.product(CPU_SHAPES, KERNEL_DTYPES),
-    ((2, 601, 515), (F32, F16)),  # Several slices for each group.
-    ((300, 2, 1000), (BF16, BF16)),  # Several groups for each task.
-    ((1, 1301, 1024), (F32, BF16)),  # Streamed, unless misaligned.
-    ((2, 9, 70001), (BF16, BF16)),  # Shared by columns, and streamed.
-]
-
-
-def _in_turn(shapes, *options):
-    return [(*pair, *options) for pair in zip(shapes, itertools.cycle(KERNEL_DTYPES))]
-
-
-CPU_BLOCK_PROBLEMS = [
-    *_in_turn(CPU_SHAPES, USUAL, {}),
-    *_in_turn(CPU_SHAPES[::-1], FUSED, {}),
-    *_in_turn(CPU_SHAPES[1:], {}, RMS | SUM),
-    *_in_turn(CPU_SHAPES[2::-1], FUSED, SUM),
-    *_in_turn(CPU_SHAPES[3::-1], {}, RMS),
-    ((1, 40, 64), (BF16, BF16), {"dropout_key": ()}, {}),  # The mask runs past a full tile.
-    ((2, 601, 515), (F32, F16), FUSED, {}),
-    ((1, 1301, 1023), (F32, BF16), USUAL, SUM),  # Streamed between ragged ends.
-    ((1, 2, 17001), (F32, F32), {}, RMS),  # Shared by columns.
-]
-
-
-def check_cpu(*command, isa, **environment):
-    with driver.running(*command, "cpu", **environment) as cpu:
-        assert cpu.name == isa
-        for shape, dtypes in CPU_PROBLEMS:
-            assert cpu.check(shape, dtypes) == cpu.check(shape, dtypes, 7, misaligned=True)
-        for shape, dtypes, options, formula in CPU_BLOCK_PROBLEMS:
-            check = functools.partial(cpu.check, shape, dtypes, options=options, **formula)
-            assert check() == check(7, misaligned=True)
-
 
 @pytest.mark.parametrize(
     ("variant", "isa"),
-    [*itertools.product(["address", "clang"], harness.instruction_sets()), ("thread", "baseline")],
+    [*itertools.product(["address", "clang"], instruction_sets.runnable()), ("thread", "baseline")],
 )
 def test_cpu(variant, isa):
     check_cpu(build(variant, "driver") / "driver", isa=isa, JAX_DEEPNORM_CPU_ISA=isa)
@@ -145,5 +108,5 @@ def test_cuda_kernels_on_a_card_of_full_size():
 
 def test_cuda_kernels_with_little_shared_memory():
     with on_the_cuda_stand_in(FAKE_CUDA_ARCHITECTURE=75) as gpu:
-        for width, dtypes in _in_turn([64, 1024, 3072, 3080, 8192]):
+        for width, dtypes in in_turn([64, 1024, 3072, 3080, 8192]):
             gpu.check((1, 3 + 20000 // width, width), dtypes, threads=2, options=FUSED)

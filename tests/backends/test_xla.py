@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from jax_deepnorm._rules.gpu_formulas import SCOPE
+from jax_deepnorm._backends.xla.gpu import SCOPE
 from tests.support import harness, oracle, stand_ins
 from tests.support.harness import SAVES, with_gradients
 from tests.support.oracle import BOUNDS, F32
@@ -29,7 +29,7 @@ def test_float64_throughout(name, monkeypatch):
         assert results["rstd"].dtype == results["dgamma"].dtype == np.float64
 
 
-@pytest.mark.usefixtures("quick_compile")
+@pytest.mark.quick_compile
 @SAVES
 def test_the_jnp_lowering_grows_linearly_with_unrolled_depth(save):
     """XLA's CPU backend would copy each layer's backward into the kernels of all earlier ones."""

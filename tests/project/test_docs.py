@@ -19,6 +19,7 @@ BLOCKS = {
 }
 
 
+@pytest.mark.quick_compile
 @pytest.mark.parametrize("name", BLOCKS)
 def test_each_python_block_runs_alone(name, cann, request):
     if "import nnx" in BLOCKS[name]:

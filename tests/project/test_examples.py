@@ -35,7 +35,7 @@ def test_the_demo_reads_the_users_file(tmp_path):
     np.testing.assert_array_equal(batch, np.full((2, 33), 255))
 
 
-@pytest.mark.usefixtures("quick_compile")
+@pytest.mark.quick_compile
 def test_the_demos_pre_norm_is_the_usual_one():
     import flax.linen as nn
 
@@ -52,6 +52,7 @@ def test_the_demos_pre_norm_is_the_usual_one():
     harness.assert_close((y, h), (norm(x), x))
 
 
+@pytest.mark.slow
 def test_two_processes_match_one():
     output = harness.python("-m", "examples.two_hosts", JAX_DISABLE_MOST_OPTIMIZATIONS=1)
     errors = re.findall(r"within (\S+) .* ran \['jax_deepnorm_cpu_bwd', 'all-reduce'\]", output)

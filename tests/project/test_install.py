@@ -96,7 +96,7 @@ def test_from_a_wheel_with_cuda_built_by_pip_alone(environment, tmp_path):
     environment.install(*tmp_path.glob("*.whl"))
     environment.assert_native()
     script = "import _jax_deepnorm_cuda as module; print(module.architectures, *module.cuda)"
-    assert check(environment.python, "-c", script).stdout.startswith("120-real fwd bwd ")
+    assert check(environment.python, "-c", script).stdout.startswith("120-real fwd_block ")
 
 
 def test_cuda_without_nvcc_fails_clearly(environment):

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from tests.support import harness, oracle
-from tests.support.matrix import IMPLEMENTATIONS
+from tests.support.implementations import BACKENDS
 
 
 def test_one_wrong_element_in_a_large_array_is_caught():
@@ -19,6 +19,7 @@ def test_one_wrong_element_in_a_large_array_is_caught():
         oracle.assert_within({"y": result}, {"y": reference}, names=["y"])
 
 
+@pytest.mark.slow
 def test_ci_fails_a_backend_that_cannot_be_built(tmp_path):
     (tmp_path / "test_it.py").write_text(
         "from tests.support import builds\ndef test_it(): builds.require('no-such-compiler')"
@@ -28,9 +29,14 @@ def test_ci_fails_a_backend_that_cannot_be_built(tmp_path):
     assert "no-such-compiler is not installed" in harness.python(*command, returncode=1, CI="true")
 
 
-def test_each_stand_in_gets_a_fair_share_of_the_transforms():
-    output = harness.python("-m", "pytest", "--collect-only", "-q", "tests/suite/test_sharding.py")
-    counts = collections.Counter(re.findall(rf"[\[-]({'|'.join(IMPLEMENTATIONS[None])})\b", output))
-    full = counts.pop("cpu")
-    assert full == counts.total()
-    assert len(counts) == 5 and min(counts.values()) > full / 8
+@pytest.mark.slow
+def test_numbers_meet_every_backend_and_transforms_those_that_they_name():
+    files = "tests/numerics/test_pre_norm.py", "tests/transforms/test_transforms.py"
+    output = harness.python("-m", "pytest", "--collect-only", "-q", *files)
+
+    def backends(test):
+        return collections.Counter(re.findall(rf"::{test}\[.*?({'|'.join(BACKENDS)})\]", output))
+
+    assert backends("test_return_sum") == dict.fromkeys(set(BACKENDS) - {"gpu_grad", "resident"}, 6)
+    assert backends("test_rms") == dict.fromkeys(["xla", "cpu", "gpu_jnp", "cuda"], 5)
+    assert backends("test_jacrev").keys() == {"cpu"}

@@ -99,8 +99,8 @@ def with_gradients(norm, only=None):
     """
 
     def function(case, dy):
-        moving = {name: case[name] for name in only or case.keys() - {"dropout_key"}}
-        y, vjp = jax.vjp(lambda moving: norm(case | moving), moving)
+        differentiated = {name: case[name] for name in only or case.keys() - {"dropout_key"}}
+        y, vjp = jax.vjp(lambda differentiated: norm(case | differentiated), differentiated)
         outputs = dict(zip("yh", jax.tree.leaves(y), strict=False))
         return outputs | {f"d{name}": gradient for name, gradient in vjp(dy)[0].items()}
 
@@ -140,10 +140,12 @@ def check(implementation, case, dy, **options):
     return results
 
 
-def kept(moving, **options):
+def kept(differentiated, **options):
     """The names of the activations that the backward keeps, if these arrays are differentiated."""
     (case, dy), norm = inputs((8, 64)), ours(None, **options)
-    outputs, vjp = jax.vjp(lambda moved: norm(case | moved), {name: case[name] for name in moving})
+    outputs, vjp = jax.vjp(
+        lambda moved: norm(case | moved), {name: case[name] for name in differentiated}
+    )
     known = case | dict(zip("yh", jax.tree.leaves(outputs), strict=False))
     large = [leaf for leaf in jax.tree.leaves(vjp) if np.size(leaf) >= dy.size]
     names = {name for name in known for leaf in large if np.array_equal(leaf, known[name])}

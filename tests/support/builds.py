@@ -15,7 +15,7 @@ import pytest
 ROOT = pathlib.Path(__file__).parents[2]
 
 VARIANTS = {
-    "plain": {"CXX_FLAGS": "-O2"},
+    "plain": {"BUILD_TYPE": "Release"},  # As pip builds it, so ccache already has the kernels.
     # With sanitizers, optimising the kernels takes far longer than running them.
     "address": {"CXX_FLAGS": "-O0 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"},
     "thread": {"CXX_FLAGS": "-O0 -g1 -fsanitize=thread"},

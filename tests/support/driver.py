@@ -54,10 +54,13 @@ class Driver:
         options=(),
         norm="layer",
         return_sum=False,
+        offset=0,
     ):
         """Runs one [groups, rows, width] problem against the oracle, and returns its bytes."""
         (groups, rows, width), (dtype, gx_dtype) = shape, dtypes
         problems = [block.inputs(shape[1:], dict(options), *dtypes, seed=g) for g in range(groups)]
+        for case, _ in problems:
+            case["x"] += dtype.type(offset)
         if self.name == "ascend":
             for case, _ in problems:
                 case |= {name: case[name].astype(dtype) for name in ("gamma", "beta")}
@@ -78,6 +81,7 @@ class Driver:
             for group, (case, dy) in enumerate(problems)
         ]
         references = {name: np.stack([solved[name] for solved in each]) for name in results}
+        bounds = oracle.off_centre(references) if offset else bounds
         oracle.assert_within(results, references, bounds, results.keys() - {"mean"})
         if self.name != "ascend" and not return_sum:
             for name, result in self._read(gradients).items():  # n now inherits y's rounding.

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import pathlib
 import re
 import subprocess
 import sys
@@ -14,8 +13,7 @@ import numpy as np
 import pytest
 
 from jax_deepnorm import deep_norm, deep_norm_fwd, deep_norm_grad
-from jax_deepnorm._backends.choice import TABLE
-from jax_deepnorm._rules.gpu_formulas import SCOPE
+from jax_deepnorm._backends.xla.gpu import SCOPE
 from jax_deepnorm._rules.meshes import splits_rows
 from tests.support import oracle
 from tests.support.builds import ROOT
@@ -26,14 +24,6 @@ SAVES = pytest.mark.parametrize("save", ["inputs", "output"])
 MODES = pytest.mark.parametrize(
     "options", [{}, {"save": "output"}, {"forward_mode": True}], ids=str
 )
-
-
-def instruction_sets():
-    """Those that this processor can run, best first."""
-    cpuinfo = pathlib.Path("/proc/cpuinfo")
-    flags = cpuinfo.read_text().split() if cpuinfo.exists() else []
-    avx512 = "avx512_bf16" in flags or "avx512_vbmi2" in flags
-    return ["avx512"] * avx512 + ["avx2"] * ("avx2" in flags) + ["baseline"]
 
 
 def is_ascend(implementation):
@@ -62,19 +52,26 @@ def targets(program_text):
     )
 
 
+def _kernels(program_text):
+    """Such as "cpu_fwd". A backward that reads y, and neither x nor h, is "cpu_bwd_from_output"."""
+    found = set()
+    for line in program_text.splitlines():
+        for target in targets(line):
+            from_output = '"dy y ' in line
+            found.add(target.removesuffix("_block") + "_from_output" * from_output)
+    return found
+
+
 def kernels_for(implementation, save):
-    """An operation that a backend has no target for runs in jnp."""
-    wanted = BOTH if save == "inputs" else ("fwd", "bwd_from_output")
-    return tuple(kernel for kernel in wanted if kernel in TABLE[implementation].targets)
+    """CANN has no backward from y, so that one runs in jnp."""
+    if save == "inputs":
+        return BOTH
+    return ("fwd",) if is_ascend(implementation) else ("fwd", "bwd_from_output")
 
 
-def assert_kernels(implementation, program_text, kernels=BOTH):
-    expected = {f"{implementation}_{kernel}" for kernel in kernels if not is_jnp(implementation)}
-    found = targets(program_text)
-    for block in [name for name in found if name.endswith("_block")]:  # It takes any call.
-        served = {name for name in expected if name.startswith(block.removesuffix("_block"))}
-        found = found - {block} | (served or {block})
-    assert found == expected
+def assert_kernels(implementation, program_text, expected=BOTH):
+    names = () if is_jnp(implementation) else expected
+    assert _kernels(program_text) == {f"{implementation}_{name}" for name in names}
 
 
 def compile_with(implementation, function, *args, kernels=BOTH, **jit_options):

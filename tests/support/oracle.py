@@ -80,6 +80,11 @@ def worst_error(result, reference, by_rows=True):
     return np.max(difference / largest, initial=0)
 
 
+def off_centre(references):
+    """The float32 bound for rows whose mean is far above their spread."""
+    return {F32: 1e-6 + 1e-7 * abs(references["mean"] * references["rstd"]).max()}
+
+
 def assert_within(results, references, bounds=BOUNDS, names=("y", "dx", "dgx", "dbeta", "dgamma")):
     for name in names:
         result, reference = results[name], references[name]

@@ -14,6 +14,7 @@ EXPECTED = (
     "JAX's own gradients of reduced arrays are wrong",
     "newer versions give the gradient",
     "needs an x86-64 build",
+    "this processor lacks that instruction set",
     "needs a machine with no driver",
 )
 

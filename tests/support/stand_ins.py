@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 
 from jax_deepnorm._backends.choice import TABLE
-from jax_deepnorm._backends.xla import Xla
-from jax_deepnorm._rules import gpu_formulas
+from jax_deepnorm._backends.xla import Xla, gpu
+from jax_deepnorm._ffi.modules import NATIVE
 from tests.support.builds import build
 
 CURRENT_LIBRARIES = {"acl_rt": "runtime", "nnopbase": "runtime", "opapi_nn": "operators"}
@@ -67,7 +67,7 @@ def platforms():
 @functools.cache
 def _posing_backend(name):
     backend = copy.copy(TABLE["ascend" if name == "resident" else name])
-    for operation in backend.targets:
+    for operation in NATIVE.load().cpu:  # Every backend has the same targets.
         target = f"jax_deepnorm_{name}_{operation}"
         handler = getattr(platforms(), f"{name}_{operation}")
         jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(handler), platform="cpu")
@@ -86,7 +86,7 @@ def pose_on_cpu(name, monkeypatch):
 LONGEST_RUN = 1024
 
 
-def _fold_in_stages(merge, terms, axes, fold=gpu_formulas._fold):
+def _fold_in_stages(merge, terms, axes, fold=gpu._fold):
     """XLA's CPU backend folds several arrays in one run, however long, where a GPU uses a tree.
 
     Runs of LONGEST_RUN are still longer, and so less accurate, than those of a GPU's threads.
@@ -115,4 +115,4 @@ def pose_as_gpu(name, monkeypatch):
     """
     monkeypatch.setitem(TABLE, name, _GpuFormulas())
     if jax.default_backend() == "cpu":
-        monkeypatch.setattr(gpu_formulas, "_fold", _fold_in_stages)
+        monkeypatch.setattr(gpu, "_fold", _fold_in_stages)

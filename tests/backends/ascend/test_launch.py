@@ -51,6 +51,7 @@ def test_a_fault_at_each_call(cann, call):
     assert cann.count("live allocations") == allocations
 
 
+@pytest.mark.slow
 def test_a_fault_at_each_allocation(cann):
     """With an empty pool, so that there is nothing to give back and try again with."""
     script = """
@@ -89,6 +90,7 @@ def test_buffers_and_the_workspace_are_reused(cann):
     assert calls_during(cann, names, lambda: harness.solve("ascend", CASE)) == [0, 0, 0, 1]
 
 
+@pytest.mark.slow
 def test_the_pool_keeps_64_blocks_and_one_gibibyte(cann):
     """A block serves requests down to half its size, so each of these needs a new one."""
     script = """
@@ -158,6 +160,7 @@ def test_the_resident_route_leaves_its_work_queued(cann, monkeypatch):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_work_that_goes_on_after_a_failure_keeps_its_memory(cann, calls, given_up):
     """The stand-in reports any touch of memory that queued work still uses."""
     script = """

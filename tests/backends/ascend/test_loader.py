@@ -33,6 +33,7 @@ def attempt(*calls, **environment):
     return harness.python(ATTEMPT, *(calls or ("float32", 16)), **environment)
 
 
+@pytest.mark.slow
 def test_older_library_names_on_the_loader_path(tmp_path):
     home = install_cann(tmp_path, OLDER_LIBRARIES)
     output = attempt(ASCEND_HOME_PATH="", LD_LIBRARY_PATH=home / "lib64")
@@ -40,12 +41,14 @@ def test_older_library_names_on_the_loader_path(tmp_path):
 
 
 @pytest.mark.parametrize(("split", "used"), [("operators", "opapi_nn"), ("forward_only", "opapi")])
+@pytest.mark.slow
 def test_all_four_operator_symbols_come_from_one_library(tmp_path, split, used):
     home = install_cann(tmp_path, CURRENT_LIBRARIES | {"opapi_nn": split, "opapi": "operators"})
     output = attempt(ASCEND_HOME_PATH=home)
     assert f"{home}/lib64/lib{used}.so" in output and "16 ran" in output
 
 
+@pytest.mark.slow
 def test_without_cann_the_error_names_what_was_tried(tmp_path):
     home = install_cann(tmp_path, {"acl_rt": "runtime", "nnopbase": "runtime"})
     error = attempt(ASCEND_HOME_PATH=home).split("16 raised")[1]
@@ -54,18 +57,21 @@ def test_without_cann_the_error_names_what_was_tried(tmp_path):
         assert tried in error
 
 
+@pytest.mark.slow
 def test_an_installation_without_the_operator_package_is_passed_over(tmp_path):
     home = install_cann(tmp_path / "toolkit", {"acl_rt": "runtime", "nnopbase": "runtime"})
     whole = install_cann(tmp_path / "whole")
     assert "16 ran" in attempt(ASCEND_HOME_PATH=home, LD_LIBRARY_PATH=whole / "lib64")
 
 
+@pytest.mark.slow
 def test_the_split_libraries_never_meet_the_all_in_one(tmp_path):
     libraries = {"opapi_nn": "forward_only", "opapi_math": "forward_only", "opapi": "operators"}
     error = attempt(ASCEND_HOME_PATH=install_cann(tmp_path, CURRENT_LIBRARIES | libraries))
     assert "undefined symbol: aclnnDeepNormGradGetWorkspaceSize" in error.split("16 raised")[1]
 
 
+@pytest.mark.slow
 def test_no_library_is_ever_unloaded(tmp_path):
     """Not one that turned out to be of no use, nor when someone else closes it too often."""
     script = """
@@ -81,6 +87,7 @@ def test_no_library_is_ever_unloaded(tmp_path):
     harness.python(script, ASCEND_HOME_PATH=home)
 
 
+@pytest.mark.slow
 def test_another_library_may_give_its_references_back(cann):
     script = """
         import ctypes, os
@@ -98,11 +105,13 @@ def test_another_library_may_give_its_references_back(cann):
     harness.python(script)
 
 
+@pytest.mark.slow
 def test_offload_is_checked_against_a_known_answer_first(cann):
     error = attempt(FAKE_CANN_UNWRITTEN="dgamma").split("16 raised")[1]
     assert "failed a known-answer check" in error and "dgamma has a relative error" in error
 
 
+@pytest.mark.slow
 def test_that_check_passes_under_the_debugging_flags(cann):
     flags = dict.fromkeys(["JAX_DISABLE_JIT", "JAX_DEBUG_NANS", "JAX_ENABLE_X64"], 1)
     script = """
@@ -120,11 +129,13 @@ def test_that_check_passes_under_the_debugging_flags(cann):
         ("one", "JAX_DEEPNORM_ASCEND_DEVICE must be a card's number"),
     ],
 )
+@pytest.mark.slow
 def test_choosing_the_card(cann, card, expected):
     output = attempt(JAX_DEEPNORM_ASCEND_DEVICE=card)
     assert expected in output and ("16 ran" in output) == (card == "1")
 
 
+@pytest.mark.slow
 def test_a_failed_start_can_be_tried_again(cann):
     script = """
         import os
@@ -141,6 +152,7 @@ def test_a_failed_start_can_be_tried_again(cann):
     harness.python(script)
 
 
+@pytest.mark.slow
 def test_the_310p(cann):
     calls = ("float32", 8, "float16", 19, "bfloat16", 64, "float32", 7, "float16", 15)
     output = attempt(*calls, FAKE_CANN_SOC="Ascend310P3")
@@ -149,9 +161,10 @@ def test_the_310p(cann):
     assert "got rows of 28 bytes" in output and "got rows of 30 bytes" in output
 
 
+@pytest.mark.slow
 def test_the_310p_gets_its_statistics_by_both_routes(cann):
     selection = "test_vmap_of_the_primitives or (ordinary_inputs and float16 and not bfloat16)"
-    files = ("tests/suite/test_accuracy.py", "tests/suite/test_transforms.py")
+    files = ("tests/numerics/test_accuracy.py", "tests/transforms/test_transforms.py")
     only = ("--implementation=ascend,resident", "-k", selection)
     output = harness.python("-m", "pytest", "-q", *only, *files, FAKE_CANN_SOC="Ascend310P3")
     assert "16 passed" in output
@@ -162,6 +175,7 @@ def test_an_unknown_dtype_is_not_taken_for_another():
         NATIVE.load().ascend_refusal("Ascend910B3", "float8_e4m3fn", 4, 64)
 
 
+@pytest.mark.slow
 def test_the_first_generation_is_refused_and_the_950_needs_no_workspace(cann):
     assert "has no DeepNorm operators for the Ascend910B;" in attempt(FAKE_CANN_SOC="Ascend910B")
     assert "16 ran" in attempt(FAKE_CANN_SOC="Ascend950PR_9599")
@@ -184,7 +198,7 @@ def test_two_billion_elements_are_refused_before_cann_sees_them(cann):
         x = jax.ShapeDtypeStruct((2, rows, 1024), np.float16)
         return jax.jit(harness.ours("ascend")).lower(x, x)
 
-    assert harness.targets(lower(2**20 - 1).as_text()) == {"ascend_fwd"}
+    assert harness.targets(lower(2**20 - 1).as_text()) == {"ascend_fwd_block"}
     with pytest.raises(ValueError, match=r"below 2\^31, got 2097152 x 1024"):
         lower(2**20)
 

@@ -10,7 +10,7 @@ from tests.support import harness, oracle, stand_ins
 def test_without_a_live_plugin_the_named_call_is_emitted_unprobed(platform):
     traced = jax.jit(harness.with_gradients(harness.ours("ascend"))).trace(*oracle.inputs((4, 8)))
     text = traced.lower(lowering_platforms=(platform,)).as_text()
-    assert harness.targets(text) == {"ascend_fwd", "ascend_bwd"}
+    assert harness.targets(text) == {"ascend_fwd_block", "ascend_bwd_block"}
 
 
 # A CPU device poses as the plugin's, and the plugin treats our handlers in one of three ways.
@@ -23,7 +23,8 @@ LIVE_PLUGIN = """
         if platform == "npu" and behaviour == "refuses":
             raise NotImplementedError("no custom calls here")
         if platform == "npu":
-            symbol = "dropped" if behaviour == "drops" else "resident_" + name[-3:]
+            symbol = name.replace("jax_deepnorm_ascend", "resident")
+            symbol = "dropped" if behaviour == "drops" else symbol
             real_register(name, jax.ffi.pycapsule(getattr(library, symbol)), platform="cpu")
 
     real_devices = jax.local_devices
@@ -48,11 +49,11 @@ LIVE_PLUGIN = """
 
 def test_a_working_plugin_is_probed_once_and_becomes_the_default(cann):
     assert harness.python(LIVE_PLUGIN, "works", stand_ins.platforms_path()).splitlines() == [
-        "None 4 {'ascend_fwd'}",
-        "None 5 {'ascend_fwd'}",
+        "None 4 {'ascend_fwd_block'}",
+        "None 5 {'ascend_fwd_block'}",
         f"None {2**28} set()",  # Beyond the operator's limits.
         "None 6 set()",  # It has no RMS norm.
-        "ascend 4 {'ascend_fwd'}",
+        "ascend 4 {'ascend_fwd_block'}",
         "probes 1 ''",
     ]
 
@@ -60,6 +61,7 @@ def test_a_working_plugin_is_probed_once_and_becomes_the_default(cann):
 @pytest.mark.parametrize(
     ("behaviour", "cause"), [("drops", "y has a relative error"), ("refuses", "no custom calls")]
 )
+@pytest.mark.slow
 def test_a_broken_plugin_gets_the_formulas_and_one_warning(cann, behaviour, cause):
     output = harness.python(LIVE_PLUGIN, behaviour, stand_ins.platforms_path())
     assert output.count("RuntimeWarning: jax_deepnorm is using its slower jnp lowering") == 1
@@ -67,6 +69,7 @@ def test_a_broken_plugin_gets_the_formulas_and_one_warning(cann, behaviour, caus
     assert cause in output.split("ascend raised")[1]
 
 
+@pytest.mark.slow
 def test_a_plugin_from_the_environment_is_said_to_get_no_handlers(cann):
     script = """
         import os, jax, jax_deepnorm

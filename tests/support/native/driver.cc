@@ -87,14 +87,14 @@ class Problem {
     for (DType type : {call_.x_type, call_.gx_type, call_.x_type}) Read(elements, type);
     for (int i = 0; i < 2; ++i) Read(parameters, call_.parameter_type);
     call_.rms = request.rms;
-    Block& block = call_.block;
+    Extras& extras = call_.extras;
     const int64_t* has_vector = request.has_vector;
-    for (const float** vector : {&block.alphas, &block.bias, &block.scale}) {
+    for (const float** vector : {&extras.alphas, &extras.bias, &extras.scale}) {
       if (*has_vector++) *vector = static_cast<float*>(Read(parameters, DType::kF32));
     }
-    block.threshold = request.threshold, block.gain = request.gain;
-    if (block.threshold) {
-      block.row_keys = static_cast<uint32_t*>(Read(3 * call_.groups * call_.rows, DType::kF32));
+    extras.threshold = request.threshold, extras.gain = request.gain;
+    if (extras.threshold) {
+      extras.row_keys = static_cast<uint32_t*>(Read(3 * call_.groups * call_.rows, DType::kF32));
     }
   }
 
@@ -129,9 +129,9 @@ class Problem {
       if (f.h) b.h = f.h, b.dh = f.x;  // Any values will do.
       b.dx = fresh(elements, call_.x_type), b.dgx = fresh(elements, call_.gx_type);
       b.dbeta = fresh(parameters), b.dgamma = fresh(parameters);
-      if (b.block.alphas) b.dalphas = fresh(parameters), b.x = f.x;
-      if (b.block.bias) b.dbias = fresh(parameters);
-      if (b.block.scale) b.dscale = fresh(parameters), b.gx = f.gx;
+      if (b.extras.alphas) b.dalphas = fresh(parameters), b.x = f.x;
+      if (b.extras.bias) b.dbias = fresh(parameters);
+      if (b.extras.scale) b.dscale = fresh(parameters), b.gx = f.gx;
       run(b);
     }
     return results;

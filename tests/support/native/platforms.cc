@@ -1,4 +1,5 @@
 // Handlers for XLA's CPU platform that pose as another platform, and call our real handlers for it.
+#include <algorithm>
 #include <cstring>
 #include <deque>
 
@@ -33,9 +34,13 @@ bool AsksForMetadata(const XLA_FFI_CallFrame* frame) {
 
 size_t Bytes(const XLA_FFI_Buffer& buffer) { return ffi::AnyBuffer(&buffer).size_bytes(); }
 
-template <int kIndex>
-XLA_FFI_Error* OnFakeGpu(XLA_FFI_CallFrame* frame) {
-  XLA_FFI_Handler* handler = CudaHandlers()[kIndex].function;
+XLA_FFI_Handler* Find(const Handlers& handlers, std::string_view target) {
+  const auto named = [&](const Handler& handler) { return handler.operation == target; };
+  return std::find_if(handlers.begin(), handlers.end(), named)->function;
+}
+
+XLA_FFI_Error* OnFakeGpu(XLA_FFI_CallFrame* frame, std::string_view target) {
+  XLA_FFI_Handler* handler = Find(CudaHandlers(), target);
   if (AsksForMetadata(frame)) return handler(frame);
   for (int64_t i = 0; i < frame->rets.size; ++i) {  // Poison, to show what goes unwritten.
     const auto& result = *static_cast<XLA_FFI_Buffer*>(frame->rets.rets[i]);
@@ -44,9 +49,8 @@ XLA_FFI_Error* OnFakeGpu(XLA_FFI_CallFrame* frame) {
   return CallWithStream(handler, *frame, frame);
 }
 
-template <int kIndex>
-XLA_FFI_Error* OnNpu(XLA_FFI_CallFrame* original) {
-  XLA_FFI_Handler* handler = AscendResidentHandlers()[kIndex].function;
+XLA_FFI_Error* OnNpu(XLA_FFI_CallFrame* original, std::string_view target) {
+  XLA_FFI_Handler* handler = Find(AscendResidentHandlers(), target);
   if (AsksForMetadata(original)) return handler(original);
   XLA_FFI_CallFrame frame = *original;
   NpuMemory npu(ascend::OffloadDeviceId());
@@ -71,7 +75,7 @@ XLA_FFI_Error* OnNpu(XLA_FFI_CallFrame* original) {
 
 // Accepts any call and writes nothing, as some plugins do.
 XLA_FFI_Error* Dropped(XLA_FFI_CallFrame* frame) {
-  return AsksForMetadata(frame) ? OnNpu<0>(frame) : nullptr;
+  return AsksForMetadata(frame) ? OnNpu(frame, "fwd_block") : nullptr;
 }
 
 // Claims an FFI version that no runtime knows.
@@ -96,18 +100,18 @@ extern "C" __attribute__((visibility("default"))) bool cuda_probe(int ordinal, c
   }
 }
 
-#define EXPORT(name, handler)                                            \
+#define EXPORT(name, call)                                               \
   extern "C" __attribute__((visibility("default"))) XLA_FFI_Error* name( \
       XLA_FFI_CallFrame* frame) {                                        \
-    return handler(frame);                                               \
+    return call;                                                         \
   }
+#define EXPORT_TARGET(target) \
+  EXPORT(cuda_##target, OnFakeGpu(frame, #target)) EXPORT(resident_##target, OnNpu(frame, #target))
 
-EXPORT(cuda_fwd, OnFakeGpu<0>)
-EXPORT(cuda_bwd, OnFakeGpu<1>)
-EXPORT(cuda_bwd_from_output, OnFakeGpu<2>)
-EXPORT(cuda_fwd_block, OnFakeGpu<3>)
-EXPORT(cuda_bwd_block, OnFakeGpu<4>)
-EXPORT(resident_fwd, OnNpu<0>)
-EXPORT(resident_bwd, OnNpu<1>)
-EXPORT(dropped, Dropped)
-EXPORT(from_the_future, FromTheFuture)
+EXPORT_TARGET(fwd_block)
+EXPORT_TARGET(bwd_block)
+EXPORT_TARGET(fwd)
+EXPORT_TARGET(bwd)
+EXPORT_TARGET(bwd_from_output)
+EXPORT(dropped, Dropped(frame))
+EXPORT(from_the_future, FromTheFuture(frame))

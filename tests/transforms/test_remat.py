@@ -1,4 +1,4 @@
-"""A remat policy that names our results spares the backward from computing them again."""
+"""What the backward keeps, and the names by which a remat policy saves it."""
 
 import jax
 import numpy as np
@@ -6,8 +6,9 @@ import pytest
 
 from tests.support import block, harness
 from tests.support.block import SUM, USUAL, with_gradients
+from tests.support.implementations import on
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
+pytestmark = [on("cpu"), pytest.mark.quick_compile]
 
 NAMES = ("deep_norm_y", "deep_norm_h", "deep_norm_gx", "deep_norm_statistics")
 SHARED, DY = block.inputs((6, 24), USUAL)
@@ -70,3 +71,19 @@ def test_the_saved_results_give_the_right_gradients(implementation, forward_mode
 def test_a_learned_gate_finds_gx_saved(save, forward_mode):
     ours = block.ours("cpu", forward_mode=forward_mode, save=save)
     assert work(lambda case: ours(case | {"branch_scale": case["x"][:, :1]}), NAMES) == (2, 6)
+
+
+@pytest.mark.parametrize(
+    ("options", "differentiated", "kept"),
+    [
+        ({}, ["gx", *block.VECTORS], {"x", "gx"}),
+        ({"save": "output"}, ["x", "gx", "gamma", "branch_bias"], {"y"}),
+        ({"save": "output"}, ["alpha"], {"y", "x"}),
+        ({"save": "output"}, ["branch_scale"], {"y", "gx"}),
+        (SUM, ["x", "gx", "gamma", "beta", "branch_bias"], {"h"}),
+        (SUM, ["alpha"], {"h", "x"}),
+        (SUM, ["branch_scale"], {"h", "gx"}),
+    ],
+)
+def test_what_the_backward_keeps(options, differentiated, kept):
+    assert block.kept(differentiated, **options) == kept

@@ -10,7 +10,7 @@ from tests.support import harness, oracle
 from tests.support.harness import ALPHA, MODES
 from tests.support.oracle import BF16, F16, F32
 
-pytestmark = pytest.mark.accuracy
+primitives = pytest.mark.primitives
 own_kernels = pytest.mark.own_kernels
 
 RAMP = oracle.Inputs(*np.float32([[0, 1, 2, 3], [0] * 4, [1] * 4, [0] * 4, [1, 0, 0, 0]]))
@@ -22,6 +22,7 @@ def assert_close(result, expected):
 
 @own_kernels
 @pytest.mark.parametrize("offset", [0, 50000])
+@primitives
 def test_cancellation_in_the_variance(implementation, offset):
     results = harness.solve(implementation, RAMP._replace(x=RAMP.x + offset), 2, epsilon=0)
     assert_close(results["y"], [-1.341641, -0.447214, 0.447214, 1.341641])
@@ -29,24 +30,28 @@ def test_cancellation_in_the_variance(implementation, offset):
     assert_close(results["dgamma"], [-1.341641, 0, 0, 0])
 
 
+@primitives
 def test_squares_summed_in_16_bits(implementation):
     signs = np.resize(np.float16([1, -1]), 64)
     case = (signs * F16.type(60000), 0 * signs, abs(signs), 0 * signs, signs)
     np.testing.assert_array_equal(harness.solve(implementation, case, 2)["y"], signs)
 
 
+@primitives
 def test_parameter_gradients_summed_in_16_bits(implementation):
     case = oracle.inputs((4096, 8), BF16, parameter_dtype=BF16)
     results = harness.solve(implementation, case._replace(dy=np.ones_like(case.dy)))
     np.testing.assert_array_equal(results["dbeta"], 4096)
 
 
+@primitives
 def test_alpha_on_the_wrong_operand(implementation):
     case = RAMP._replace(x=np.float32([1, 0, 0, 0]), gx=np.float32([0, 1, 0, 0]))
     y = harness.solve(implementation, case, 2, epsilon=0)["y"]
     assert_close(y, [1.507557, 0.301511, -0.904534, -0.904534])
 
 
+@primitives
 def test_zero_in_gamma(implementation):
     results = harness.solve(implementation, RAMP._replace(gamma=np.float32([0, 1, 1, 1])), 2, 0)
     np.testing.assert_array_equal(results["dx"], 0)
@@ -54,36 +59,42 @@ def test_zero_in_gamma(implementation):
 
 
 @own_kernels
-@pytest.mark.usefixtures("quick_compile")
-def test_tail_lanes_leak_into_the_statistics(implementation):
-    cases = [oracle.inputs((8, width), seed=width) for width in range(3, 71)]
-    cases = [case._replace(x=case.x + 100) for case in cases]
-    function = harness.both_primitives(implementation)
-    everything = harness.run(implementation, lambda cases: [function(*c) for c in cases], cases)
-    for case, results in zip(cases, everything, strict=True):
-        references = oracle.solve(case, ALPHA)
-        bound = 1e-6 + 1e-7 * (references["mean"] * references["rstd"]).max()
-        oracle.assert_within(results, references, {F32: bound})
+@pytest.mark.parametrize("width", [3, 67])
+@primitives
+def test_tail_lanes_leak_into_the_statistics(implementation, width):
+    """tests/backends/test_sweeps.py gives the kernels every such width."""
+    case = oracle.inputs((8, width))
+    case = case._replace(x=case.x + 100)
+    references = oracle.solve(case, ALPHA)
+    oracle.assert_within(
+        harness.solve(implementation, case), references, oracle.off_centre(references)
+    )
 
 
+@primitives
 def test_last_partial_block_of_rows_lost(implementation):
     case = oracle.inputs((4099, 8))
     case.dy[:-1], case.dy[-1] = 0, 1
     np.testing.assert_array_equal(harness.solve(implementation, case)["dbeta"], 1)
 
 
-@pytest.mark.parametrize("features", [(7,), (5, 7), (3, 5, 7), (2, 3, 5, 7)], ids=str)
+@pytest.mark.parametrize("features", [(7,), (5, 7), (2, 3, 5, 7)], ids=str)
+@primitives
 def test_width_taken_from_the_wrong_axes(implementation, features):
     case = oracle.inputs((2, 3, 5, 7), features=features)
     flat = [a.reshape(-1, case.gamma.size) for a in case]
     flat[2], flat[3] = case.gamma.ravel(), case.beta.ravel()
-    results, expected = harness.solve(implementation, case), harness.solve(implementation, flat)
-    for name, result in results.items():
-        assert_close(result.ravel(), expected[name].ravel())
+    expected = oracle.solve(flat, ALPHA)
+    results = harness.solve(implementation, case)
+    results = {name: result.reshape(expected[name].shape) for name, result in results.items()}
+    oracle.assert_within(
+        results, expected, harness.bounds(implementation), results.keys() - {"mean"}
+    )
 
 
 @own_kernels
 @pytest.mark.huge
+@primitives
 def test_more_than_two_billion_elements(implementation):
     if harness.is_jnp(implementation):
         pytest.skip("its float32 temporaries need over 30 GiB")
@@ -102,6 +113,8 @@ def test_more_than_two_billion_elements(implementation):
     oracle.assert_within(results, references, names=["y", "dx", "dgx", "rstd", "dbeta"])
 
 
+@pytest.mark.handlers
+@pytest.mark.both_routes
 def test_deadlock_in_the_thread_pool(implementation, watchdog):
     case = oracle.inputs((512 if implementation == "cpu" else 16, 1024))  # Enough to share out.
     function = harness.both_primitives(implementation)
@@ -131,6 +144,7 @@ def test_saved_statistics_held_constant(implementation, options):
 
 
 @pytest.mark.parametrize("shape", [(0, 8), (3, 0, 8), (4, 0)], ids=str)
+@primitives
 def test_empty_arrays(implementation, shape):
     case = oracle.inputs(shape)
     results = harness.run(

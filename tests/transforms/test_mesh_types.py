@@ -10,18 +10,19 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 from jax_deepnorm import deep_norm_fwd
+from jax_deepnorm._op.operation import Operation
+from jax_deepnorm._op.options import Options
+from jax_deepnorm._op.signatures import FORWARD
 from jax_deepnorm._rules import primitives
-from jax_deepnorm._rules.signatures import FORWARD, Options
 from tests.support import harness, oracle
 from tests.support.harness import MODES, with_gradients
+from tests.support.implementations import on
 from tests.support.meshes import by_rows, make_mesh, put, unsharded
 from tests.support.oracle import mapped
 
-pytestmark = pytest.mark.usefixtures("quick_compile", "four_devices")
+pytestmark = [on("cpu"), pytest.mark.quick_compile, pytest.mark.usefixtures("four_devices")]
 
 CASE = oracle.inputs((4, 24))
-# The kernels see none of this, so one stands for all.
-FEW_BACKENDS = pytest.mark.parametrize("name", ["xla", "cpu"])
 
 
 def pipelined(function, axes, in_specs, out_specs, **options):
@@ -45,9 +46,8 @@ def test_a_shared_beta_is_summed_over_the_stages(implementation):
     np.testing.assert_array_equal(dbeta, 8)
 
 
-@FEW_BACKENDS
 @MODES
-def test_every_choice_of_operands_mapped_over_stages(name, options):
+def test_every_choice_of_operands_mapped_over_stages(implementation, options):
     choices = [axes for axes in itertools.product([None, 0], repeat=4) if 0 in axes]
 
     def each(over_stages, norm):
@@ -57,8 +57,13 @@ def test_every_choice_of_operands_mapped_over_stages(name, options):
         ]
 
     cases = [mapped((*axes, 0), 2, CASE.x.shape) for axes in choices]
-    kernels = harness.kernels_for(name, options.get("save", "inputs"))
-    results = harness.run(name, each(stages, harness.ours(name, **options)), cases, kernels=kernels)
+    kernels = harness.kernels_for(implementation, options.get("save", "inputs"))
+    results = harness.run(
+        implementation,
+        each(stages, harness.ours(implementation, **options)),
+        cases,
+        kernels=kernels,
+    )
     harness.assert_close(results, jax.jit(each(jax.vmap, harness.plain))(cases))
 
 
@@ -78,13 +83,12 @@ def with_penalty(norm):
     return function
 
 
-@FEW_BACKENDS
 @pytest.mark.parametrize(
     "inside",
     [jax.jit, jax.checkpoint, scanned, learned_alpha, lambda f: jax.vmap(f, (0, 0, None, None))],
     ids=["jit", "checkpoint", "scan", "learned alpha", "vmap"],
 )
-def test_other_transforms_inside_a_stage(name, inside):
+def test_other_transforms_inside_a_stage(implementation, inside):
     """JAX refuses some of these even for plain jnp. There we may raise too, but never be wrong."""
     axes = (0, None, None, None)
     arrays = mapped((*axes, 0), 2, CASE.x.shape)
@@ -93,7 +97,7 @@ def test_other_transforms_inside_a_stage(name, inside):
         return with_gradients(stages(inside(norm), axes))
 
     try:
-        results = harness.run(name, pipeline(harness.ours(name)), *arrays)
+        results = harness.run(implementation, pipeline(harness.ours(implementation)), *arrays)
     except (TypeError, ValueError):
         with pytest.raises((TypeError, ValueError), match=r"vary|V:"):
             jax.eval_shape(pipeline(harness.plain), *arrays)
@@ -102,32 +106,34 @@ def test_other_transforms_inside_a_stage(name, inside):
         harness.assert_close(results, expected)
 
 
-@FEW_BACKENDS
 @pytest.mark.parametrize("check_vma", [True, False])
-def test_second_derivatives_across_stages(name, check_vma):
+def test_second_derivatives_across_stages(implementation, check_vma):
     if check_vma and jax.__version_info__ < (0, 9):
         pytest.skip("JAX cannot batch the sum of a shared parameter's gradient")
     axes = (0, None, None, None)
     arrays = mapped((*axes, 0), 2, CASE.x.shape)
-    function = with_gradients(stages(with_penalty(harness.ours(name)), axes, check_vma=check_vma))
+    function = with_gradients(
+        stages(with_penalty(harness.ours(implementation)), axes, check_vma=check_vma)
+    )
     expected = jax.jit(with_gradients(jax.vmap(with_penalty(harness.plain), axes)))(*arrays)
-    harness.assert_close(harness.run(name, function, *arrays), expected)
+    harness.assert_close(harness.run(implementation, function, *arrays), expected)
 
 
-@FEW_BACKENDS
-def test_the_primitives_across_stages(name):
+@on("cpu", "xla")
+def test_the_primitives_across_stages(implementation):
     def y(*arrays):
-        return deep_norm_fwd(*arrays, alpha=harness.ALPHA, implementation=name).y
+        return deep_norm_fwd(*arrays, alpha=harness.ALPHA, implementation=implementation).y
 
     axes = (None, 0, None, None)
     arrays = mapped((*axes, 0), 2, CASE.x.shape)
-    results = harness.run(name, with_gradients(stages(y, axes)), *arrays)
+    results = harness.run(implementation, with_gradients(stages(y, axes)), *arrays)
     harness.assert_close(results, jax.jit(with_gradients(jax.vmap(harness.plain, axes)))(*arrays))
 
 
 def test_abstract_evaluation_refuses_operands_that_vary_differently():
     def unaligned(*arrays):
-        return primitives.PRIMITIVES[FORWARD].bind(*arrays, options=Options(alpha=1.0))[0]
+        operands = dict(zip(CASE._fields, arrays, strict=False))
+        return primitives.bind(Operation.on(operands, FORWARD, Options(1.0)), operands)["y"]
 
     with pytest.raises(TypeError, match="must vary over the same shard_map axes"):
         jax.eval_shape(stages(jax.jit(unaligned), 0), *mapped((0,) * 5, 2, CASE.x.shape)[:4])
@@ -154,6 +160,7 @@ def replicated(array):
 
 
 @pytest.mark.parametrize("which", REDUCED)
+@on("cpu", "xla")
 def test_y_keeps_reduced_axes(implementation, explicit, which):
     arrays = put(explicit, CASE[:4], REDUCED[which])
     y = harness.run(implementation, harness.ours(implementation), *arrays, kernels=["fwd"])
@@ -162,28 +169,27 @@ def test_y_keeps_reduced_axes(implementation, explicit, which):
 
 
 @gradients_of_reduced_arrays
-@FEW_BACKENDS
 @pytest.mark.parametrize("which", REDUCED)
-def test_gradients_of_reduced_arrays_are_unreduced(name, explicit, which):
+def test_gradients_of_reduced_arrays_are_unreduced(implementation, explicit, which):
     def gradients(*arrays):
-        norm = harness.ours(name)
+        norm = harness.ours(implementation)
         y, *cotangents = with_gradients(lambda *a: replicated(norm(*a)))(*arrays, CASE.dy)
         for cotangent, spec in zip(cotangents, REDUCED[which], strict=True):
             assert jax.typeof(cotangent).sharding.spec.unreduced == spec.reduced
         return y, *map(replicated, cotangents)
 
-    results = harness.run(name, gradients, *put(explicit, CASE[:4], REDUCED[which]))
+    results = harness.run(implementation, gradients, *put(explicit, CASE[:4], REDUCED[which]))
     harness.assert_close(results, unsharded(CASE))
 
 
 @gradients_of_reduced_arrays
-@FEW_BACKENDS
-def test_reduced_parameters_inside_shard_map(name, explicit):
+@on("cpu", "xla")
+def test_reduced_parameters_inside_shard_map(implementation, explicit):
     specs = (P("a"), P("a"), P(reduced={"a"}), P())
-    local = jax.shard_map(harness.ours(name), in_specs=specs, out_specs=P("a"))
+    local = jax.shard_map(harness.ours(implementation), in_specs=specs, out_specs=P("a"))
     arrays = put(explicit, CASE, (*specs, P("a")))
     results = harness.run(
-        name, lambda *a: tuple(map(replicated, with_gradients(local)(*a))), *arrays
+        implementation, lambda *a: tuple(map(replicated, with_gradients(local)(*a))), *arrays
     )
     harness.assert_close(results, unsharded(CASE))
 

@@ -9,9 +9,10 @@ import pytest
 
 from tests.support import harness, oracle
 from tests.support.harness import ALPHA, SAVES, matches_plain, with_gradients
+from tests.support.implementations import EVERY, on
 from tests.support.oracle import mapped
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
+pytestmark = [on("cpu"), pytest.mark.quick_compile]
 
 CASE = oracle.inputs((4, 5, 24))
 
@@ -55,6 +56,7 @@ def test_vmap_of_grad_along_any_axis(implementation, axes, save):
 
 @SAVES
 @pytest.mark.parametrize("ensemble_outside", [False, True])
+@on("cpu", "gpu_jnp")
 def test_nested_vmap_of_an_ensemble_and_a_batch(implementation, ensemble_outside, save):
     ensemble, batch = (None, None, 0, 0, None), (0, 0, None, None, 0)
     outer, inner = (ensemble, batch) if ensemble_outside else (batch, ensemble)
@@ -90,6 +92,7 @@ def test_jacrev(implementation):
 
 
 @pytest.mark.parametrize("axes", [(0, 0, None, None, 0), (None, 2, 1, None, None)], ids=str)
+@on(*EVERY)
 def test_vmap_of_the_primitives(implementation, axes):
     arrays = mapped(axes)
     function = jax.vmap(harness.both_primitives(implementation), axes)
@@ -102,6 +105,7 @@ def test_vmap_of_the_primitives(implementation, axes):
         oracle.assert_within(result, oracle.solve(one, ALPHA), harness.bounds(implementation))
 
 
+@on("cpu", "cuda", "ascend")
 def test_many_large_groups(implementation):
     axes = (0, 0, 0, 0, 0)
     arrays = mapped(axes, shape=(700, 260))
@@ -109,6 +113,7 @@ def test_many_large_groups(implementation):
 
 
 @SAVES
+@on("cpu", "xla")
 def test_scan(implementation, save):
     def transform(norm):
         def stack(x, gx, gammas, betas):
@@ -146,6 +151,7 @@ def test_checkpoint(implementation, policy, save):
     matches_plain(implementation, transform, *CASE, save=save)
 
 
+@on(*EVERY)
 def test_donated_buffers(implementation):
     function = with_gradients(harness.ours(implementation))
     donated = [jnp.array(array) for array in CASE]

@@ -12,17 +12,20 @@ from jax_deepnorm import export_checks
 from tests.support import block, harness
 from tests.support.block import FUSED, GATED, PRE_NORM, RMS, SUM, matches_plain, with_gradients
 from tests.support.harness import SAVES
+from tests.support.implementations import on
 from tests.support.meshes import BOTH_AXES, collectives, make_mesh
 from tests.support.oracle import BF16, F32
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
+pytestmark = pytest.mark.quick_compile
 
 CASE, DY = block.inputs((4, 6, 24))
 
 
-def variant(name, *values, **options):
-    """A case whose last parameter is these static options."""
-    return pytest.param(*values, options, id=name, marks=[pytest.mark.rms] * ("norm" in options))
+def variant(name, *values, also=(), optimised=False, **options):
+    """A case whose last parameter is these static options. It runs on "cpu", and on `also`."""
+    marks = [on("cpu", *also)] + [pytest.mark.optimised] * optimised
+    marks += [pytest.mark.rms] * ("norm" in options)
+    return pytest.param(*values, options, id=name, marks=marks)
 
 
 GEMMA = PRE_NORM | {"zero_centered_gamma": True}
@@ -33,10 +36,10 @@ DEFAULT, OUTPUT = variant("default"), variant("output", save="output")
     ("names", "options"),
     [
         *(variant(name, [name]) for name in FUSED),
-        variant("x, pre-norm", ["x"], **PRE_NORM),
+        variant("x, pre-norm", ["x"], also=["gpu_jnp"], **PRE_NORM),
         variant("gx", ["gx"]),
-        variant("gamma, 1 + gamma", ["gamma"], **GEMMA),
-        variant("all, sum", [*CASE], **SUM),
+        variant("gamma, 1 + gamma", ["gamma"], also=["cuda"], **GEMMA),
+        variant("all, sum", [*CASE], also=["xla", "ascend"], **SUM),
     ],
 )
 def test_vmap_over_any_operand(implementation, names, options):
@@ -51,6 +54,7 @@ def test_vmap_over_any_operand(implementation, names, options):
 
 
 @SAVES
+@on("cpu")
 def test_nested_vmap_of_typed_keys_and_scalars(implementation, save):
     case, axes, dy = block.stacked(["alpha", "branch_scale"], options=GATED)
 
@@ -105,7 +109,7 @@ def floats(case):
         variant("output", FUSED, save="output"),
         variant("gated forward_mode", GATED, forward_mode=True),
         variant("rms", FUSED, **RMS),
-        variant("pre-norm", {}, **GEMMA),
+        variant("pre-norm", {}, also=["gpu_jnp"], optimised=True, **GEMMA),
     ],
 )
 def test_second_order(implementation, kind, options):
@@ -125,7 +129,7 @@ def test_second_order(implementation, kind, options):
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
-        variant("fused", FUSED),
+        variant("fused", FUSED, also=["xla"], optimised=True),
         variant("output", FUSED, save="output"),
         variant("sum", FUSED, **SUM),
         variant("gated pre-norm", GATED, **GEMMA),
@@ -168,7 +172,13 @@ def test_eager_calls_and_strict_promotion(kind, options):
     block.assert_within(results, case, dy, **options)
 
 
-@pytest.mark.parametrize("options", [DEFAULT, variant("pre-norm", **GEMMA)])
+@pytest.mark.parametrize(
+    "options",
+    [
+        variant("default", also=["gpu_jnp", "ascend"]),
+        variant("pre-norm", also=["xla", "cuda"], **GEMMA),
+    ],
+)
 def test_export_with_symbolic_shapes(implementation, options):
     shapes = dict.fromkeys(CASE, "d") | {"x": "b, t, d", "gx": "b, t, d", "dropout_key": "2"}
     specs = export.symbolic_args_specs([CASE], [shapes])
@@ -193,10 +203,10 @@ def by_rows(case, spec):
 @pytest.mark.parametrize(
     ("kind", "spec", "options"),
     [
-        variant("both", FUSED, P("a", "b")),
+        variant("both", FUSED, P("a", "b"), also=["gpu_jnp", "ascend"]),
         variant("sequence", FUSED, P(None, BOTH_AXES), save="output"),
-        variant("gated batch, sum", GATED, P(BOTH_AXES), **SUM),
-        variant("pre-norm", {}, P("a", "b"), **GEMMA),
+        variant("gated batch, sum", GATED, P(BOTH_AXES), also=["xla"], **SUM),
+        variant("pre-norm", {}, P("a", "b"), also=["cuda"], **GEMMA),
     ],
 )
 def test_sharded_rows_have_the_same_mask_and_no_gather(
@@ -216,6 +226,7 @@ def test_sharded_rows_have_the_same_mask_and_no_gather(
 
 @pytest.mark.usefixtures("four_devices")
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+@on("cpu", "xla")
 def test_sharded_features_have_the_same_mask(implementation, axis_type):
     mesh, dy = make_mesh(axis_type, axis_type), block.cotangents(DY, **SUM)
     specs = {name: P("a", None, "b") if a.ndim == 3 else P("b") for name, a in CASE.items()}
@@ -251,9 +262,9 @@ def test_a_gate_on_an_explicit_mesh(specs):
 @pytest.mark.parametrize(
     ("kind", "own_keys", "options"),
     [
-        variant("fused", FUSED, False),
+        variant("fused", FUSED, False, also=["cuda"]),
         variant("gated, own keys", GATED, True),
-        variant("fused, own keys, sum", FUSED, True, **SUM),
+        variant("fused, own keys, sum", FUSED, True, also=["gpu_jnp"], **SUM),
         variant("gated pre-norm", GATED, False, **GEMMA),
     ],
 )
@@ -277,6 +288,7 @@ def test_shard_map(implementation, kind, own_keys, options):
 
 @pytest.mark.usefixtures("four_devices")
 @pytest.mark.filterwarnings("ignore:Some donated buffers")  # No result has the key's type.
+@on("cpu")
 def test_pmap_of_cond_with_donated_buffers(implementation):
     case, _, dy = block.stacked([*CASE], size=2)
 

@@ -6,15 +6,22 @@ import pytest
 
 from tests.support import block, harness
 from tests.support.block import FUSED, SUM, USUAL, matches_plain, with_gradients
+from tests.support.implementations import EVERY, on
 from tests.support.oracle import BF16, F32
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
+pytestmark = [on("cpu"), pytest.mark.quick_compile]
 
 BOTH_MODES = pytest.mark.parametrize("forward_mode", [False, True])
 KINDS = pytest.mark.parametrize(
-    ("kind", "options"),
-    [({}, {}), (FUSED, {"save": "output"}), (FUSED, SUM)],
-    ids=["bare", "output", "sum"],
+    ("kind", "options", "forward_mode"),
+    [
+        pytest.param({}, {}, False, id="bare", marks=on("cpu", "cuda", "ascend")),
+        pytest.param({}, {}, True, id="bare, forward_mode"),
+        pytest.param(FUSED, {"save": "output"}, False, id="output"),
+        pytest.param(FUSED, {"save": "output"}, True, id="output, forward_mode"),
+        pytest.param(FUSED, SUM, False, id="sum", marks=on("cpu", "gpu_jnp")),
+        pytest.param(FUSED, SUM, True, id="sum, forward_mode"),
+    ],
 )
 
 
@@ -30,7 +37,6 @@ def twice(function, *axes):
     return jax.vmap(jax.vmap(function, axes), axes)
 
 
-@BOTH_MODES
 @KINDS
 def test_grad_of_vmap_and_vmap_of_grad(implementation, kind, options, forward_mode):
     case, dy, axes = tokens((3, 5, 24), kind)
@@ -58,6 +64,7 @@ def test_an_ensemble_of_such_models_and_its_second_derivative(implementation, fo
     matches_plain(implementation, transform, gammas, case, forward_mode=forward_mode)
 
 
+@on(*EVERY)
 def test_a_16_bit_branch_leaves_its_bias_an_unrounded_gradient(implementation):
     case, dy, axes = tokens((40, 64), {"branch_bias": "G"}, BF16)
     function = with_gradients(jax.vmap(block.ours(implementation), [axes]))

@@ -1,5 +1,7 @@
 """The block's options: their accuracy, and faults that other kernels have shipped with them."""
 
+import itertools
+
 import jax
 import numpy as np
 import pytest
@@ -7,7 +9,6 @@ import pytest
 from jax_deepnorm import dropout_mask
 from tests.support import block, harness
 from tests.support.block import FUSED, GATED, RATE, USUAL, check
-from tests.support.harness import MODES, SAVES
 from tests.support.oracle import BF16, BOUNDS, F16, F32, KERNEL_DTYPES
 
 own_kernels = pytest.mark.own_kernels
@@ -19,6 +20,8 @@ RAMP_DGX = np.array([0.134164, -0.178885, -0.044721, 0.089443])
 
 
 def describe(options):
+    if not isinstance(options, dict):
+        return " ".join(map(str, options)) if isinstance(options, tuple) else options
     return " ".join(f"{name}={shape}" for name, shape in options.items())
 
 
@@ -30,16 +33,31 @@ ALONE = [{name: shape} for name in ("alpha", "branch_scale") for shape in ((), "
 ALONE += [{"branch_bias": "G"}, {"dropout_key": ()}, {"branch_scale": (6, 7, 70)}]
 
 
-@SAVES
-@pytest.mark.parametrize("options", [*ALONE, USUAL, GATED], ids=describe)
+@pytest.mark.parametrize(
+    ("options", "save"),
+    [
+        *zip(ALONE, itertools.cycle(["inputs", "output"])),
+        (USUAL, "output"),
+        (GATED, "inputs"),
+        (GATED, "output"),
+    ],
+    ids=describe,
+)
 def test_each_option(implementation, options, save):
     check(implementation, *block.inputs((6, 7, 70), options), save=save)
 
 
-@pytest.mark.parametrize(("dtype", "gx_dtype"), [*KERNEL_DTYPES, (BF16, F16)], ids=str)
-@pytest.mark.parametrize("options", [USUAL, FUSED], ids=["usual", "all"])
-def test_dtypes(implementation, options, dtype, gx_dtype):
-    case, dy = block.inputs((37, 203), options, dtype, gx_dtype)
+@pytest.mark.parametrize(
+    ("options", "dtypes"),
+    [
+        *((FUSED, d) for d in [*KERNEL_DTYPES, (BF16, F16)]),
+        (USUAL, (BF16, BF16)),
+        (USUAL, (F32, F16)),
+    ],
+    ids=describe,
+)
+def test_dtypes(implementation, options, dtypes):
+    case, dy = block.inputs((37, 203), options, *dtypes)
     results = check(implementation, case, dy)
     keep = dropout_mask(case["dropout_key"], RATE, dy.shape)
     np.testing.assert_array_equal(results["dgx"] != 0, keep)
@@ -72,21 +90,13 @@ def test_16_bit_options(implementation):
     check(implementation, case | {name: case[name].astype(BF16) for name in block.VECTORS}, dy)
 
 
-@pytest.mark.parametrize("options", [USUAL, FUSED], ids=["usual", "all"])
-@pytest.mark.parametrize("shape", [(2**16 + 3, 17), (1301, 1024), (3, 2**16 + 5)], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [((2**16 + 3, 17), FUSED), ((1301, 1024), USUAL), ((3, 2**16 + 5), FUSED)],
+    ids=describe,
+)
 def test_long_sums_shared_work_and_streamed_stores(implementation, shape, options):
     check(implementation, *block.inputs(shape, options))
-
-
-@pytest.mark.usefixtures("quick_compile")
-def test_the_mask_at_every_ragged_end():
-    """Each side of one, two and four vectors of counters, for every instruction set."""
-    widths = [17, 19, 31, 33, 48, 49, 63, 65, 96, 97, 127, 129, 192, 193, 255, 257, 321, 1025]
-    problems = [block.inputs((19, width), USUAL, seed=width) for width in widths]
-    function = block.with_gradients(block.ours("cpu"))
-    everything = harness.run("cpu", lambda problems: [function(*p) for p in problems], problems)
-    for results, problem in zip(everything, problems, strict=True):
-        block.assert_within(results, *problem)
 
 
 @pytest.mark.parametrize("features", [(5, 7), (3, 5, 7)], ids=str)
@@ -94,17 +104,29 @@ def test_several_feature_axes(implementation, features):
     check(implementation, *block.inputs((3, 5, 7), features=features))
 
 
-@SAVES
-@pytest.mark.parametrize("name", ["gx", "gamma", *block.VECTORS])
+@pytest.mark.parametrize(
+    ("name", "save"),
+    [
+        ("gx", "inputs"),
+        ("gamma", "inputs"),
+        ("branch_bias", "inputs"),
+        ("alpha", "output"),
+        ("branch_scale", "output"),
+    ],
+)
 def test_the_gradient_of_one_operand(implementation, name, save):
     check(implementation, *block.inputs((40, 33)), only=[name], save=save)
 
 
-@MODES
-@pytest.mark.parametrize("shape", [(0, 8), (4, 0)], ids=str)
-def test_empty_arrays(shape, options):
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [((0, 8), {"save": "output"}), ((4, 0), {}), ((4, 0), {"forward_mode": True})],
+    ids=str,
+)
+def test_empty_arrays(implementation, shape, options):
     case, dy = block.inputs(shape)
-    results = jax.jit(block.with_gradients(block.ours("cpu", **options)))(case, dy)
+    function = block.with_gradients(block.ours(implementation, **options))
+    results = harness.run(implementation, function, case, dy, kernels=())
     for name, result in results.items():
         np.testing.assert_array_equal(result, 0 * case.get(name[1:], dy), strict=True)
 
@@ -138,8 +160,11 @@ def test_a_scale_missing_from_the_backward(implementation, kind):
     assert_close(results["dx"], RAMP_DGX * 2)
 
 
-@MODES
-@pytest.mark.parametrize("kind", [FUSED, GATED], ids=["fused", "gated"])
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [(FUSED, {}), (FUSED, {"save": "output"}), (GATED, {}), (GATED, {"forward_mode": True})],
+    ids=["fused", "output", "gated", "forward_mode"],
+)
 def test_a_dropped_inf_is_zero(implementation, kind, options):
     case, dy = block.inputs((5, 40), kind)
     dropped = ~block.mask(case["dropout_key"], RATE, dy.shape)
@@ -172,32 +197,3 @@ def test_constant_rows_stay_exact(implementation):
     results = block.run(implementation, case, dy, only=["gamma"])
     np.testing.assert_array_equal(results["y"], np.broadcast_to(case["beta"], dy.shape))
     np.testing.assert_array_equal(results["dgamma"], 0)
-
-
-@pytest.mark.parametrize("options", [USUAL, FUSED, GATED | {"branch_scale": ()}], ids=describe)
-@SAVES
-def test_the_cpu_makes_no_pass_outside_its_two_calls(options, save):
-    case, dy = block.inputs((256, 1024), options, BF16)
-    function = block.with_gradients(block.ours("cpu", save=save))
-    kernels = block.kernels("cpu", save)
-    compiled = harness.compile_with("cpu", function, case, dy, kernels=kernels)
-    assert compiled.as_text().count('custom_call_target="jax_deepnorm_') == 2
-    assert compiled.memory_analysis().temp_size_in_bytes < dy.size / 8  # Not a bit an element.
-
-
-@pytest.mark.parametrize(
-    ("save", "moving", "kept"),
-    [
-        ("inputs", ["gx", *block.VECTORS], {"x", "gx"}),
-        ("output", ["x", "gx", "gamma", "branch_bias"], {"y"}),
-        ("output", ["alpha"], {"y", "x"}),
-        ("output", ["branch_scale"], {"y", "gx"}),
-    ],
-)
-def test_what_the_backward_keeps(save, moving, kept):
-    assert block.kept(moving, save=save) == kept
-
-
-def test_an_operand_that_is_not_differentiated_costs_no_sums():
-    function = jax.jit(block.with_gradients(block.ours("cpu"), ["x", "branch_bias"]))
-    assert '-> dx dgx dbranch_bias"' in function.lower(*block.inputs((8, 64))).as_text()

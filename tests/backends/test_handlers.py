@@ -6,9 +6,11 @@ import jax
 import numpy as np
 import pytest
 
-from jax_deepnorm._backends.choice import TABLE
 from tests.support import harness, oracle
+from tests.support.implementations import WITH_HANDLERS, on
 from tests.support.oracle import BF16, F32
+
+pytestmark = [pytest.mark.handlers, on(*WITH_HANDLERS)]
 
 ACTIVATION, PARAMETER, STATISTIC = ((2, 3, 16), F32), ((2, 16), F32), ((2, 3, 1), F32)
 ROW_KEY = (2, 3, 3), np.dtype(np.uint32)
@@ -48,9 +50,9 @@ def raw_call(implementation, operation, operands, results, **attributes):
     return jax.block_until_ready(call(*(np.ones(*operand) for operand in operands), **attributes))
 
 
-@pytest.mark.handlers
 def test_each_buffer_is_checked(implementation):
-    for operation in TABLE[implementation].targets:
+    # Ascend's handlers take no more buffers than those of its first targets.
+    for operation in ["fwd", "bwd"] if harness.is_ascend(implementation) else SIGNATURES:
         operands, results = SIGNATURES[operation]
         raw_call(implementation, operation, operands, results)
         buffers, cut = operands + results, len(operands)
@@ -63,7 +65,6 @@ def test_each_buffer_is_checked(implementation):
                     raw_call(implementation, operation, changed[:cut], changed[cut:])
 
 
-@pytest.mark.handlers
 def test_malformed_calls(implementation):
     operands, results = SIGNATURES["fwd"]
 
@@ -88,6 +89,8 @@ def test_malformed_calls(implementation):
         ((operands, results), {"alpha": np.inf}, "alpha must be finite"),
         ((operands, results), {"epsilon": -1}, "epsilon must be finite and not negative"),
         ((operands, results), {"epsilon": None}, "attribute"),
+        ((operands, results), {"alpha": None, "epsilon": None}, "attribute"),
+        ((operands, results), {"gain": 2}, "attribute"),
     ]:
         with pytest.raises(ERRORS, match=message):
             raw_call(implementation, "fwd", *buffers, **attributes)
@@ -122,6 +125,43 @@ def test_malformed_calls_of_the_block(operation, change, message):
         raw_call("cpu", operation, *SIGNATURES[operation], **change)
 
 
+@on("ascend", "resident")
+@pytest.mark.parametrize(
+    ("buffers", "gain"),
+    [
+        ("x gx gamma beta -> y mean rstd", 2),
+        ("x gx gamma beta alpha -> y mean rstd", 1),
+        ("x gx gamma beta -> y rrms", 1),
+        ("x gx gamma beta -> y h mean rstd", 1),
+        ("dy x gx gamma mean rstd -> dgx dbeta dgamma", 1),
+        ("dy x gx gamma mean rstd -> dx dgx dgamma", 1),
+        ("dy x gx gamma mean rstd -> dx dgx dbeta", 1),
+        ("dy x gx gamma mean rstd -> dx dgx dbeta dgamma dbranch_bias", 1),
+        ("dy x gx gamma rrms -> dx dgx dbeta dgamma", 1),
+        ("dy y gamma beta rstd -> dx dgx dbeta dgamma", 1),
+        ("dy h gamma mean rstd -> dx dgx dbeta dgamma", 1),
+    ],
+)
+def test_ascend_refuses_what_its_operators_lack(implementation, buffers, gain):
+    if not harness.is_ascend(implementation):
+        pytest.skip("our own kernels take these")
+    kinds = dict.fromkeys(["x", "gx", "y", "h", "dy", "dx", "dgx"], ACTIVATION)
+    kinds |= dict.fromkeys(["mean", "rstd", "rrms"], STATISTIC)
+    sides = ([kinds.get(n, PARAMETER) for n in side.split()] for side in buffers.split("->"))
+    target = "bwd_block" if "dy" in buffers else "fwd_block"
+    with pytest.raises(ERRORS, match="on Ascend, a call must be the bare layer norm"):
+        raw_call(implementation, target, *sides, buffers=buffers, gain=gain, threshold=0)
+
+
+def test_a_backend_without_rms_says_so(implementation):
+    function = jax.jit(harness.ours(implementation, norm="rms"))
+    if not harness.is_ascend(implementation):
+        assert "-> y rrms" in function.lower(*oracle.inputs((4, 64))[:4]).as_text()
+    else:
+        with pytest.raises(ValueError, match="cannot run: it has no kernel for norm='rms'"):
+            function(*oracle.inputs((4, 64))[:4])
+
+
 @pytest.mark.parametrize("width", [16, 2**14 + 8])
 def test_a_backward_may_leave_out_dx(width):
     activation, statistic = ((1, 2, width), F32), ((1, 2, 1), F32)
@@ -131,7 +171,6 @@ def test_a_backward_may_leave_out_dx(width):
     np.testing.assert_array_equal(dgx, -4)  # Every operand is 1, so n is 2.
 
 
-@pytest.mark.handlers
 def test_many_python_threads(implementation, watchdog):
     rows = 512 if implementation == "cpu" else 32  # Enough to share out.
     cases = [oracle.inputs((rows, 1024), seed=seed) for seed in range(8)]

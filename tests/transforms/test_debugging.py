@@ -11,8 +11,9 @@ from jax.experimental import checkify
 from jax_deepnorm import deep_norm_fwd, deep_norm_grad
 from tests.support import harness, oracle
 from tests.support.harness import ALPHA, MODES, SAVES, with_gradients
+from tests.support.implementations import on
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
+pytestmark = [on("cpu"), pytest.mark.quick_compile]
 
 CASE = oracle.inputs((4, 5, 24))
 ZEROS = np.zeros((2, 8), "f")
@@ -57,6 +58,7 @@ def test_second_derivatives_of_finite_data_trip_nothing(options):
 
 
 @pytest.mark.parametrize("jit", ["", "disable_jit"])
+@on("cpu", "xla")
 def test_debug_nans_and_debug_infs_name_the_primitive(implementation, jit):
     norm, ramp = harness.ours(implementation, epsilon=0), np.arange(8, dtype=np.float16)
     with (
@@ -84,6 +86,7 @@ def test_checkify_reports_a_nan_from_the_forward(implementation, options):
 
 
 @SAVES
+@on("cpu", "gpu_jnp")
 def test_checkify_reports_a_nan_from_the_backward(implementation, save):
     function, dy = with_gradients(harness.ours(implementation, save=save)), CASE.dy.copy()
     kernels = harness.kernels_for(implementation, save)

@@ -9,6 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 from tests.support import harness, oracle
 from tests.support.harness import SAVES, with_gradients
+from tests.support.implementations import EVERY, on
 from tests.support.meshes import (
     BOTH_AXES,
     assert_only_parameter_sums,
@@ -19,7 +20,7 @@ from tests.support.meshes import (
     unsharded,
 )
 
-pytestmark = pytest.mark.usefixtures("quick_compile", "four_devices")
+pytestmark = [on("cpu"), pytest.mark.quick_compile, pytest.mark.usefixtures("four_devices")]
 
 ROW_SPECS = [P(BOTH_AXES), P(None, BOTH_AXES), P("a", "b"), P("b")]
 
@@ -50,6 +51,7 @@ def test_sharded_rows(implementation, mesh, spec, save):
         assert result.sharding.is_equivalent_to(arrays[0].sharding, 3)
 
 
+@on(*EVERY)
 def test_without_a_mesh_context(implementation, mesh):
     case = oracle.inputs((8, 12, 24))
     arrays = put(mesh, case, by_rows(P("a", "b")))
@@ -92,6 +94,7 @@ def test_other_shardings_give_the_right_answer(implementation, mesh, specs):
             assert result.sharding.is_equivalent_to(array.sharding, array.ndim)
 
 
+@on(*EVERY)
 def test_the_primitives(implementation, mesh):
     case, spec = oracle.inputs((8, 12, 24)), P("a", None, "b")
     arrays = put(mesh, case, (spec, P("b"), P("b"), P(), P(None, "a")))
@@ -163,6 +166,7 @@ def test_vmap_of_grad_with_operands_that_are_not_on_the_mesh(implementation):
     assert collectives(compiled) == []
 
 
+@on("cpu", "cuda", "gpu_jnp")
 def test_a_mesh_with_both_kinds_of_axis(implementation):
     mesh, case = make_mesh(AxisType.Explicit, AxisType.Auto), oracle.inputs((8, 12, 24))
     arrays, expected = put(mesh, case, by_rows(P("a", "b"))), unsharded(case)
@@ -172,6 +176,7 @@ def test_a_mesh_with_both_kinds_of_axis(implementation):
 
 
 @pytest.mark.parametrize("ensemble", [False, True])
+@on("cpu", "cuda")
 def test_vmap_over_a_sharded_axis(implementation, mesh, ensemble):
     case = oracle.inputs((4, 12, 24))
     axes, specs = (0, 0, None, None, 0), by_rows(P("a", "b"))
@@ -238,6 +243,7 @@ def test_grad_inside_shard_map(implementation, mesh, check_vma, manual):
     assert_only_parameter_sums(compiled, 24)
 
 
+@on(*EVERY)
 def test_operands_that_vary_differently(implementation):
     """x is shared, gamma differs along one mesh axis, and alpha along the other."""
     mesh, case = make_mesh(AxisType.Auto, AxisType.Auto), oracle.inputs((5, 24))

@@ -13,7 +13,7 @@ from tests.support import block, harness, oracle
 from tests.support.block import FUSED, GATED, PRE_NORM, SUM, USUAL, with_gradients
 from tests.support.meshes import collectives, make_mesh
 
-pytestmark = pytest.mark.usefixtures("quick_compile", "four_devices")
+pytestmark = [pytest.mark.quick_compile, pytest.mark.usefixtures("four_devices")]
 
 SHAPE, SPEC = (4, 6, 512), P("a", None, "b")
 ROWS = 12  # On each device.

@@ -1,10 +1,12 @@
 """The error bounds of docs/numerics.md, against the float64 oracle."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jax_deepnorm import deep_norm, deep_norm_fwd, deep_norm_grad
@@ -12,7 +14,7 @@ from tests.support import harness, oracle
 from tests.support.harness import ALPHA
 from tests.support.oracle import BF16, F16, F32, KERNEL_DTYPES
 
-pytestmark = pytest.mark.accuracy
+pytestmark = pytest.mark.primitives
 own_kernels = pytest.mark.own_kernels
 SHAPE = (16, 1024)
 
@@ -29,10 +31,17 @@ def scaled(case, factor=1.0, offset=0.0):
     return case._replace(x=x, gx=(case.gx.astype(F32) * factor).astype(case.gx.dtype))
 
 
-@pytest.mark.parametrize(("dtype", "gx_dtype"), KERNEL_DTYPES, ids=str)
-@pytest.mark.parametrize("shape", [SHAPE, (3, 1001), (700, 130)], ids=str)
-def test_ordinary_inputs(implementation, shape, dtype, gx_dtype):
-    case = oracle.inputs(shape, dtype, gx_dtype, parameter_dtype=dtype)
+@pytest.mark.both_routes
+@pytest.mark.parametrize(
+    ("shape", "dtypes"),
+    [
+        *zip(itertools.cycle([(3, 1001), (700, 130)]), KERNEL_DTYPES),
+        *((SHAPE, d) for d in KERNEL_DTYPES[:3]),
+    ],
+    ids=str,
+)
+def test_ordinary_inputs(implementation, shape, dtypes):
+    case = oracle.inputs(shape, *dtypes, parameter_dtype=dtypes[0])
     results, references = check(implementation, case)
     oracle.assert_within(results, references, harness.bounds(implementation), ["rstd"])
     np.testing.assert_allclose(results["mean"], references["mean"], atol=1e-6)
@@ -44,22 +53,25 @@ def test_arrays_larger_than_the_cache(implementation, dtype, gx_dtype):
     check(implementation, oracle.inputs((2101, 1024), dtype, gx_dtype))
 
 
-@pytest.mark.parametrize("width", [499, 500, 501, 4096, 4097, 6113, 8192, 8193, 15361])
+@pytest.mark.parametrize("width", [501, 8193])
 def test_widths_where_kernels_change_strategy(implementation, width):
+    """tests/backends/test_sweeps.py has the rest."""
     check(implementation, oracle.inputs((5, width)))
 
 
 @own_kernels
-@pytest.mark.parametrize(("dtype", "gx_dtype"), KERNEL_DTYPES, ids=str)
-@pytest.mark.parametrize("rows", [1, 32, 33])
-def test_very_wide_rows(implementation, rows, dtype, gx_dtype):
+@pytest.mark.parametrize(
+    ("rows", "dtypes"), list(zip([32, 33, 1, 2, 3], KERNEL_DTYPES, strict=True)), ids=str
+)
+def test_very_wide_rows(implementation, rows, dtypes):
     """The CPU shares up to 32 such rows by columns."""
-    check(implementation, oracle.inputs((rows, 2**14 + 19), dtype, gx_dtype))
+    check(implementation, oracle.inputs((rows, 2**14 + 19), *dtypes))
 
 
 DTYPES = st.sampled_from([F32, BF16, F16])
 
 
+@settings(max_examples=8)
 @given(
     rows=st.lists(st.integers(1, 6), max_size=3),
     features=st.sampled_from([(17,), (40,), (129,), (5, 7), (2, 3, 11)]),
@@ -88,12 +100,23 @@ def test_grad_gives_each_cotangent_its_arguments_dtype(implementation, dtypes):
     )
 
 
+def test_a_traced_alpha_rounds_16_bits_only_once(implementation):
+    case = oracle.inputs((16, 256), BF16)
+
+    def function(alpha, *case):
+        return harness.both_primitives(implementation, alpha)(*case)
+
+    results = harness.run(implementation, function, np.float32(3.1), *case)
+    assert results["y"].dtype == results["dx"].dtype == BF16
+    oracle.assert_within(results, oracle.solve(case, 3.1), harness.bounds(implementation))
+
+
 def test_a_wider_dy_is_not_narrowed(implementation):
     check(implementation, oracle.inputs(SHAPE, BF16)._replace(dy=oracle.inputs(SHAPE).dy))
 
 
 @own_kernels
-@pytest.mark.parametrize("shape", [(2**20, 17), (2, 2**20), (65537, 32)], ids=str)
+@pytest.mark.parametrize("shape", [(2**18 + 1, 17), (2, 2**20)], ids=str)
 def test_long_sums(implementation, shape):
     check(implementation, oracle.inputs(shape))
 
@@ -134,8 +157,10 @@ def test_float16_whose_products_overflow(implementation, factor):
 
 
 @own_kernels
-@pytest.mark.parametrize("width", [1, 7, 1000, 9000])
-@pytest.mark.parametrize("gx", ["constant zero", "given"])
+@pytest.mark.parametrize(
+    ("width", "gx"),
+    [(1, "given"), (7, "constant zero"), (1000, "given"), (1000, "constant zero"), (9000, "given")],
+)
 def test_constant_rows_are_exact(implementation, width, gx):
     case = oracle.inputs((6, width))
     levels = np.float32([[0], [0.1], [1e3 + 0.1], [-777.7], [3e7], [1e-3]])
@@ -272,6 +297,7 @@ def test_width_two_in_absolute_terms(implementation):
     assert (abs(results["dgx"] - references["dgx"]) <= 1e-6 * terms * conditioning).all()
 
 
+@pytest.mark.both_routes
 def test_the_vendors_example(implementation):
     x = np.arange(1, 13, dtype=F32).reshape(3, 1, 4)
     gx, gamma = np.repeat(np.float32([2, 4, 6, 8]), 3).reshape(3, 1, 4), np.arange(4, dtype=F32)

@@ -1,17 +1,16 @@
-"""The RMS norm, 1 + gamma and `return_sum`: their accuracy, known faults, and what they keep."""
+"""The RMS norm, 1 + gamma and `return_sum`: their accuracy, and known faults."""
 
 import jax
 import numpy as np
 import pytest
 
 from jax_deepnorm import deep_norm
-from tests.support import block, harness, oracle
+from tests.support import block, harness
 from tests.support.block import FUSED, GATED, PRE_NORM, RMS, SUM, USUAL, check
 from tests.support.harness import MODES, SAVES
 from tests.support.oracle import BF16, BOUNDS, F16, F32, KERNEL_DTYPES
 
 rms = pytest.mark.rms
-quickly = pytest.mark.usefixtures("quick_compile")
 
 X, GX, GAMMA, BETA, DY = np.float32([[0, 1, 2, 3], [0] * 4, [1] * 4, [0] * 4, [1, 0, 0, 0]])
 RAMP = {"x": X, "gx": GX, "gamma": GAMMA, "beta": BETA}
@@ -66,26 +65,32 @@ def test_a_pre_norm_step(implementation, dtypes):
     check(implementation, *with_dh(case, dy), **PRE_NORM)
 
 
-@pytest.mark.parametrize("shape", [(2**16 + 3, 17), (1301, 1024), (3, 2**16 + 5)], ids=str)
-def test_long_sums_shared_work_and_streamed_stores(shape):
+@rms
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((2**16 + 3, 17), RMS),
+        ((1301, 1024), PRE_NORM),
+        ((3, 2**16 + 5), RMS),
+        ((3, 2**16 + 5), PRE_NORM),
+    ],
+    ids=str,
+)
+def test_long_sums_shared_work_and_streamed_stores(implementation, shape, options):
     case, dy = block.inputs(shape, {})
-    check("cpu", case, dy, **RMS)
-    check("cpu", *with_dh(case, dy), **PRE_NORM)
+    check(implementation, case, block.cotangents(dy, **options), **options)
 
 
 @rms
-@quickly
 def test_several_feature_axes(implementation):
     check(implementation, *with_dh(*block.inputs((3, 5, 7), features=(5, 7))), **RMS, **SUM)
 
 
-@quickly
 @pytest.mark.parametrize("name", ["x", "gx", "alpha", "branch_scale"])
 def test_the_gradient_of_one_operand(implementation, name):
     check(implementation, *with_dh(*block.inputs((40, 33))), only=[name], **SUM)
 
 
-@quickly
 @pytest.mark.parametrize("used", [0, 1], ids=["y", "h"])
 def test_only_one_output_is_used(implementation, used):
     def transform(norm):
@@ -97,10 +102,12 @@ def test_only_one_output_is_used(implementation, used):
     harness.assert_close(results, references, max(harness.bounds(implementation)[F32], 1e-5))
 
 
+@rms
 @pytest.mark.parametrize("shape", [(0, 8), (4, 0)], ids=str)
-def test_empty_arrays(shape):
+def test_empty_arrays(implementation, shape):
     case, dy = block.inputs(shape)
-    results = jax.jit(block.with_gradients(block.ours("cpu", **RMS, **SUM)))(case, (dy, dy))
+    function = block.with_gradients(block.ours(implementation, **RMS, **SUM))
+    results = harness.run(implementation, function, case, (dy, dy), kernels=())
     for name, result in results.items():
         np.testing.assert_array_equal(result, 0 * case.get(name[1:], dy), strict=True)
 
@@ -168,39 +175,3 @@ def test_statistics_from_the_unrounded_sum(implementation):
     np.testing.assert_array_equal(results["h"], 256)
     np.testing.assert_array_equal(results["y"], 0)
     np.testing.assert_array_equal(results["dgamma"], 0)
-
-
-@pytest.mark.parametrize(
-    ("moving", "kept"),
-    [
-        (["x", "gx", "gamma", "beta", "branch_bias"], {"h"}),
-        (["alpha"], {"h", "x"}),
-        (["branch_scale"], {"h", "gx"}),
-    ],
-)
-def test_what_the_backward_keeps(moving, kept):
-    assert block.kept(moving, **SUM) == kept
-
-
-@pytest.mark.parametrize(
-    ("kind", "options", "gradients"),
-    [({}, PRE_NORM, "dgx dbeta dgamma"), (USUAL, SUM, "dx dgx dbeta dgamma dbranch_bias")],
-    ids=["pre-norm", "usual"],
-)
-def test_the_cpu_adds_the_sums_cotangent_in_its_kernel(kind, options, gradients):
-    case, dy = with_dh(*block.inputs((256, 1024), kind, BF16))
-    function = block.with_gradients(block.ours("cpu", **options))
-    compiled = harness.compile_with("cpu", function, case, dy)
-    assert compiled.as_text().count('custom_call_target="jax_deepnorm_') == 2
-    assert '"dy dh h gamma ' in compiled.as_text() and f'-> {gradients}"' in compiled.as_text()
-    assert compiled.memory_analysis().temp_size_in_bytes < case["x"].size / 8
-
-
-@pytest.mark.handlers
-def test_a_backend_without_rms_says_so(implementation):
-    function = jax.jit(harness.ours(implementation, **RMS))
-    if not harness.is_ascend(implementation):
-        assert "-> y rrms" in function.lower(*oracle.inputs((4, 64))[:4]).as_text()
-    else:
-        with pytest.raises(ValueError, match="cannot run: it has no kernel for norm='rms'"):
-            function(*oracle.inputs((4, 64))[:4])

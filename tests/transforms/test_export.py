@@ -9,7 +9,10 @@ from jax.sharding import PartitionSpec as P
 
 from jax_deepnorm import export_checks
 from tests.support import harness, oracle
-from tests.support.harness import SAVES, with_gradients
+from tests.support.harness import with_gradients
+from tests.support.implementations import on
+
+pytestmark = pytest.mark.quick_compile
 
 CASE = oracle.inputs((3, 5, 24))
 
@@ -21,7 +24,13 @@ def exported(function, shapes=("b, t, d",) * 2 + ("d",) * 2, platforms=None):
     )
 
 
-@SAVES
+@pytest.mark.parametrize(
+    "save",
+    [
+        pytest.param("inputs", marks=on("cpu", "xla")),
+        pytest.param("output", marks=on("cpu", "cuda")),
+    ],
+)
 def test_symbolic_shapes(implementation, save):
     artifact = export.deserialize(exported(harness.ours(implementation, save=save)).serialize(1))
     kernels = harness.kernels_for(implementation, save)

@@ -1,0 +1,75 @@
+"""A pytest plugin that gives the `implementation` fixture its values, by two rules.
+
+1. A test in tests/numerics runs on every backend that has its options. The markers `rms` and
+   `own_kernels` say which options and promises a backend may lack. Ascend has one lowering and two
+   routes to the card, and the second runs where the marker is `both_routes`.
+2. Any other test runs on those that it names, with `on(...)` at a case, a test or a module.
+
+`--implementation` and `--hardware` run each test on all that it could run on, named or not.
+"""
+
+import pytest
+
+on = pytest.mark.on
+
+# "gpu_jnp" is what "xla" lowers to on a GPU. There `deep_norm` and its gradient have formulas that
+# the two primitives lack, so for tests marked `primitives`, "gpu_grad" puts those in their place.
+# "resident" is Ascend's plugin route, with native/platforms.cc in the plugin's place.
+BACKENDS = ("xla", "cpu", "gpu_jnp", "gpu_grad", "cuda", "ascend", "resident")
+ON_HARDWARE = {"cuda": ("xla", "gpu_grad", "cuda"), "ascend": ("ascend", "resident")}
+EVERY = tuple(name for name in BACKENDS if name != "gpu_grad")
+WITH_HANDLERS = ("cpu", "cuda", "ascend", "resident")
+_ASCEND = ("ascend", "resident")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--hardware", choices=ON_HARDWARE, help="run the backends on a real device")
+    parser.addoption("--implementation", help="run each test on these alone, such as xla,cuda")
+
+
+def _candidates(config):
+    every = ON_HARDWARE.get(config.option.hardware, BACKENDS)
+    chosen = config.option.implementation.split(",") if config.option.implementation else every
+    if unknown := set(chosen) - set(every):
+        raise pytest.UsageError(f"{unknown} is not among {every}")
+    return chosen
+
+
+@pytest.hookimpl(trylast=True)  # So a case's backends run in a row, and share its reference.
+def pytest_generate_tests(metafunc):
+    if "implementation" in metafunc.fixturenames:
+        metafunc.parametrize("implementation", _candidates(metafunc.config), indirect=True)
+
+
+def _can_run(item, name):
+    marked = {marker.name for marker in item.iter_markers()}
+    if name in _ASCEND and marked & {"rms", "own_kernels"}:
+        return False
+    if name == "gpu_grad" and "primitives" not in marked:
+        return False
+    return name in WITH_HANDLERS or "handlers" not in marked
+
+
+def _named(item):
+    marker = item.get_closest_marker("on")
+    if (item.path.parent.name == "numerics") == bool(marker):
+        raise pytest.UsageError(
+            f"{item.nodeid}: use on(...) outside tests/numerics, and only there"
+        )
+    if marker and (unknown := set(marker.args) - set(BACKENDS)):
+        raise pytest.UsageError(f"{item.nodeid}: {unknown} is not among {BACKENDS}")
+    if marker:
+        return marker.args
+    return BACKENDS if item.get_closest_marker("both_routes") else set(BACKENDS) - {"resident"}
+
+
+def pytest_collection_modifyitems(config, items):
+    everywhere = config.option.hardware or config.option.implementation
+
+    def runs(item):
+        if "implementation" not in item.fixturenames:
+            return not config.option.hardware
+        name = item.callspec.params["implementation"]
+        return _can_run(item, name) and (name in _named(item) or everywhere)
+
+    items[:] = filter(runs, items)
