@@ -186,6 +186,17 @@ def test_the_limits_of_a_constant_row(implementation):
     assert exact[levels[:, 0] < 1e24].all() and np.isnan(y[~exact]).all()
 
 
+def test_a_tangent_rounds_h_as_the_forward_did():
+    """Otherwise a constant row's n is that rounding over the root of epsilon: thousands."""
+    x, ones = np.full((2, 1000), 3e7, F32), np.ones(1000, F32)
+
+    def along_gamma(x, gamma):
+        options = {"alpha": 3.1, "implementation": "xla", "forward_mode": True}
+        return jax.jvp(lambda g: deep_norm(x, jnp.zeros_like(x), g, **options), [gamma], [ones])
+
+    np.testing.assert_array_equal(harness.run("xla", along_gamma, x, ones), 0)
+
+
 @own_kernels
 def test_constant_rows_are_exact_with_a_traced_alpha(implementation):
     x, gx = np.full((2, 1000), 1000.1, F32), np.full((2, 1000), 0.3, F32)
