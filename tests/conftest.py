@@ -30,6 +30,8 @@ def pytest_configure(config):
     gc.set_threshold(100_000)  # Tracing makes many objects, and JAX's caches keep them.
     os.environ["JAX_PLATFORMS"] = "cuda,cpu" if config.option.hardware == "cuda" else "cpu"
     os.environ["KERAS_BACKEND"] = "jax"
+    os.environ.pop("PYTEST_ADDOPTS", None)  # They are not meant for a test that runs pytest.
+    jax.config.update("jax_traceback_in_locations_limit", 0)  # pytest's deep stacks slow lowering.
     jax.config.update("jax_platforms", os.environ["JAX_PLATFORMS"])
     jax.config.update("jax_num_cpu_devices", 4)
     jax.config.update("jax_default_matmul_precision", "highest")

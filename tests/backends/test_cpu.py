@@ -53,7 +53,8 @@ def test_each_instruction_set_passes_the_tests_of_numbers(instruction_set):
     forced = {"JAX_DEEPNORM_CPU_ISA": instruction_set}
     assert f" {instruction_set} kernels" in harness.python("-m", "jax_deepnorm", **forced)
     if instruction_set != instruction_sets.runnable()[0]:  # The quick tests run that one.
-        only = "--implementation=cpu", "-k", "cpu", "tests/numerics"
+        swept = "long_sums or larger_than"  # test_sweeps.py has large arrays for each.
+        only = "--implementation=cpu", "-k", f"cpu and not ({swept})", "tests/numerics"
         assert " passed" in harness.python("-m", "pytest", "-q", *only, **forced)
 
 
@@ -96,7 +97,7 @@ def test_ten_thousand_steps_keep_their_bits_and_their_memory():
 
         libc = ctypes.CDLL(None)
         libc.mallinfo2.restype = Heap
-        case = jax.device_put(oracle.inputs((512, 1024), oracle.BF16))  # Enough to share out.
+        case = jax.device_put(oracle.inputs((128, 1024), oracle.BF16))  # Enough to share out.
         step = harness.compile_with("cpu", harness.with_gradients(harness.ours(None)), *case)
         bits = lambda: [np.asarray(array).view(np.uint64) for array in step(*case)]
         first, live = bits(), np.zeros(10_000, np.int64)

@@ -48,7 +48,7 @@ def environment(tmp_path_factory):
 
 
 # The tests' own environment has the kernels as users build them. Here, optimising only takes time.
-UNOPTIMISED = ("-C", "cmake.build-type=None", "-C", "cmake.define.COMPILES_AVX512=OFF")
+UNOPTIMISED = ("-C", "cmake.build-type=None", "-C", "cmake.define.TARGETS_X86_64=OFF")
 CUDA = ("-C", "cmake.define.JAX_DEEPNORM_CUDA=ON")
 
 

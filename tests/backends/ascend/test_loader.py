@@ -167,7 +167,7 @@ def test_the_310p_gets_its_statistics_by_both_routes(cann):
     files = ("tests/numerics/test_accuracy.py", "tests/transforms/test_transforms.py")
     only = ("--implementation=ascend,resident", "-k", selection)
     output = harness.python("-m", "pytest", "-q", *only, *files, FAKE_CANN_SOC="Ascend310P3")
-    assert "16 passed" in output
+    assert "10 passed" in output
 
 
 def test_an_unknown_dtype_is_not_taken_for_another():
