@@ -213,7 +213,7 @@ def test_tensorflow_serves_an_exported_model_alone(tmp_path):
         for name in (None, "cpu"):
             case = np.load(f"{sys.argv[1]}/{name}.npz")
             model = tf.saved_model.load(f"{sys.argv[1]}/{name}")
-            np.testing.assert_allclose(model.serve(case["x"]), case["y"], rtol=1e-5, atol=1e-6)
+            np.testing.assert_allclose(model.serve(case["x"]), case["y"], rtol=1e-5)
     """
     # Apart, because Keras imports TensorFlow wherever it finds it.
     packages = tmp_path / "packages"
