@@ -19,8 +19,6 @@ from tests.support.block import RATE
 from tests.support.harness import ALPHA, assert_close
 from tests.support.oracle import BF16, F32
 
-pytestmark = pytest.mark.quick_compile
-
 CASE, DY = block.inputs((4, 8, 64), block.FUSED)
 X, GX = CASE["x"], CASE["gx"]
 
