@@ -35,7 +35,7 @@ def _candidates(config):
     return chosen
 
 
-@pytest.hookimpl(trylast=True)  # So a case's backends run in a row, and share its reference.
+@pytest.hookimpl(trylast=True)  # So each case's name ends in its backend.
 def pytest_generate_tests(metafunc):
     if "implementation" in metafunc.fixturenames:
         metafunc.parametrize("implementation", _candidates(metafunc.config), indirect=True)
