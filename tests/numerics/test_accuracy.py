@@ -116,7 +116,7 @@ def test_a_wider_dy_is_not_narrowed(implementation):
 
 
 @own_kernels
-@pytest.mark.parametrize("shape", [(2**18 + 1, 17), (2, 2**20)], ids=str)
+@pytest.mark.parametrize("shape", [(2**20, 17), (2, 2**20)], ids=str)
 def test_long_sums(implementation, shape):
     check(implementation, oracle.inputs(shape))
 
