@@ -1,4 +1,8 @@
-"""DeepNorm, `LayerNorm(alpha*x + gx)`, as a fused JAX operation."""
+"""DeepNorm, `LayerNorm(alpha*x + gx)`, as a fused JAX operation.
+
+`deep_norm` ends a sublayer, and `layer_norm` and `rms_norm` are for norms with no residual sum. The
+modules `linen`, `nnx`, `equinox` and `keras` have layers, and `deepnet` has DeepNet's recipe.
+"""
 
 from jax_deepnorm import deepnet
 from jax_deepnorm._api import (

@@ -1,5 +1,7 @@
 """The public functions: check the arguments, fill in defaults, and bind a primitive."""
 
+from __future__ import annotations  # So that help() prints ArrayLike, and not all that it means.
+
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple, TypedDict, Unpack, overload
 
@@ -22,12 +24,16 @@ jvp.register()
 
 
 class Forward(NamedTuple):
+    """What `deep_norm_fwd` returns."""
+
     y: Array
     mean: Array
     rstd: Array
 
 
 class Gradients(NamedTuple):
+    """What `deep_norm_grad` returns."""
+
     dx: Array
     dgx: Array
     dbeta: Array
@@ -112,46 +118,65 @@ def deep_norm(
     dtype: DTypeLike | None = None,
     feature_ndim: int | None = None,
 ) -> Array | tuple[Array, Array]:
-    """`LayerNorm(alpha*x + gx)`, the residual connection of DeepNet (arXiv 2203.00555).
+    """The end of a sublayer in one step: its bias, dropout, the residual sum and the norm.
 
         h = alpha*x + dropout(gx + branch_bias) * branch_scale
         y = (h - mean(h)) / sqrt(var(h) + epsilon) * gamma + beta
 
+    Arrays may be any mix of float32, bfloat16 and float16. The arithmetic is float32, nothing is
+    narrowed before it, and each gradient has its argument's dtype. If any array or `dtype` is
+    float64, so is the arithmetic, but a weakly typed array yields to narrower ones, as in jnp.
+    Empty arrays give empty results, and zero gradients for the parameters.
+
     Args:
-        x: The residual stream.
-        gx: The sublayer's output, with x's shape.
-        gamma: The scale, shaped as the trailing axes of x that are normalised. `None` means ones;
-            if beta is `None` too, the last axis is normalised.
-        beta: The shift, with gamma's shape. `None` means zeros.
-        alpha: The residual's weight; see `jax_deepnorm.deepnet`. A Python or NumPy number is
-            static. A JAX scalar, or an array of gamma's shape, may be traced and gets its gradient.
-        epsilon: Added to the variance.
-        branch_bias: The bias of the sublayer's last Dense, with gamma's shape.
-        branch_scale: A number, or an array that broadcasts to x's shape. See `feature_ndim`
-            for which shapes are fused.
-        dropout_rate: The static share of the branch to drop, from 0 to 1. What is kept is divided
-            by `1 - dropout_rate`. Above 0.98, it may have to be a multiple of 1/65536.
-        dropout_key: A JAX key, needed if the rate is above 0. `dropout_mask` gives its mask.
-        norm: "rms" subtracts no mean: y = h / sqrt(mean(h**2) + epsilon) * gamma + beta.
-        zero_centered_gamma: The scale is `1 + gamma`, added in float32.
-        return_sum: Returns h too, rounded to x's dtype, and y is the norm of that. A pre-norm step
-            is `y, h = deep_norm(h, f(y), gamma, alpha=1, return_sum=True)`. The backward keeps h
-            instead of x and gx.
-        implementation: The backend, which then runs or raises. `None` takes the best one for
-            each platform.
-        save: What the backward keeps. "output" keeps y instead of x and gx, and loses accuracy
-            as abs(beta/gamma) grows; an element of gamma that is 0, or so small that y's
-            rounding hides it, gets no gradient.
+        x: The residual stream, of any rank from 1.
+        gx: The sublayer's output, with exactly x's shape. For a norm with no gx, use `layer_norm`
+            or `rms_norm`.
+        gamma: The scale, shaped as x's last axis or axes, which are the ones normalised. `None`
+            means ones. From rank 2, one with x's whole shape needs `feature_ndim`.
+        beta: The shift, with gamma's shape. `None` means zeros. If both are `None`, the last axis
+            is normalised.
+        alpha: The stream's weight: 1 for an ordinary residual, or DeepNet's from `deepnet`. A JAX
+            scalar, or an array of gamma's shape, may be traced and gets its gradient. A Python or
+            NumPy number is static, so each new one compiles a new program: pass a schedule's value
+            as `jnp.float32(alpha)`, which costs no pass over memory. It must be finite, which is
+            checked only for a number or a concrete scalar.
+        epsilon: A static number that is added to the variance: 0, or at least 1.2e-38.
+        branch_bias: The bias of the sublayer's last Dense, with gamma's shape. Leave it out of
+            that Dense.
+        branch_scale: A number, which is static as alpha is, or an array that broadcasts to x's
+            shape and gets its gradient.
+        dropout_rate: The static share of the branch to drop, from 0 to 1. A kept element is divided
+            by `1 - dropout_rate`. A dropped one is 0 even if it was inf or NaN, and so is its
+            gradient. Above 0.98, a rate raises if rounding it to a multiple of 1/65536 would move
+            the branch's mean by more than 0.1%.
+        dropout_key: One JAX key, typed or raw, of any generator. It is needed if the rate is above
+            0, and ignored otherwise. See `dropout_mask`.
+        norm: `"rms"` subtracts no mean: `y = h / sqrt(mean(h**2) + epsilon) * gamma + beta`.
+        zero_centered_gamma: Makes the scale `1 + gamma`, added in float32. `gamma=None` is still a
+            scale of 1.
+        return_sum: Returns h too, for pre-norm. h has x's dtype, y is the norm of that rounded h,
+            and both take gradients. The backward keeps h in place of x and gx.
+        implementation: The backend: `"xla"`, `"cpu"`, `"cuda"` or `"ascend"`, which then runs or
+            raises. `None` chooses one for the platform.
+        save: What the backward keeps: x and gx for `"inputs"`, or y alone for `"output"`. That
+            loses accuracy as `abs(beta/gamma)` grows, gives a gamma of 0 no gradient, and cannot
+            go with `return_sum`.
         forward_mode: Allows `jax.jvp`. The backward is still fused, and is quicker under a `vmap`
             over single rows.
-        dtype: y's dtype, to which it is rounded once. `None` means x's, which h always has.
+        dtype: y's dtype, to which it is rounded once. `None` means x's.
         feature_ndim: How many of x's last axes are normalised. With it, gamma, beta, alpha and
-            `branch_bias` may have any shape that broadcasts to x's. Shapes such as `[B, 1, D]` are
-            fused, and one that varies along the last axis before the normalised ones runs in jnp.
+            `branch_bias` may have any shape that broadcasts to x's, such as `[B, 1, D]`, and
+            their gradients have that shape.
 
     Returns:
-        y, or `(y, h)` with `return_sum`. Each has x's shape. The arithmetic is float32, or float64
-        if any array or `dtype` is.
+        y, or `(y, h)` with `return_sum`. Each has x's shape.
+
+    Raises:
+        TypeError: At trace time, for an argument of the wrong kind. A flag, here and in the layers,
+            is a Python or NumPy boolean, or 0 or 1, and never a string.
+        ValueError: For a wrong shape or value, or a call that a named backend cannot take.
+        RuntimeError: If a named backend is not available.
     """
     arrays = _checks.arrays(x=x, gx=gx)
     _checks.same_shape(arrays, "gx")
@@ -178,6 +203,16 @@ def layer_norm(
     """The layer norm of x alone: `(x - mean(x)) / sqrt(var(x) + epsilon) * gamma + beta`.
 
     The arguments are as in `deep_norm`. The backward keeps x, or y with `save="output"`.
+
+    ```python
+    import jax
+    import jax.numpy as jnp
+
+    from jax_deepnorm import layer_norm
+
+    x = jax.random.normal(jax.random.key(0), (2, 10, 64))
+    y = layer_norm(x, jnp.ones(64), jnp.zeros(64), dtype=jnp.bfloat16)
+    ```
     """
     arrays = _checks.arrays(x=x) | _checks.given(gamma=gamma, beta=beta)
     shared = epsilon, zero_centered_gamma, dtype, feature_ndim, implementation, save, forward_mode
@@ -200,6 +235,16 @@ def rms_norm(
     """The RMS norm of x alone: `x / sqrt(mean(x**2) + epsilon) * gamma + beta`.
 
     The arguments are as in `deep_norm`. The backward keeps x, or y with `save="output"`.
+
+    ```python
+    import jax
+    import jax.numpy as jnp
+
+    from jax_deepnorm import rms_norm
+
+    q = jax.random.normal(jax.random.key(0), (2, 10, 4, 16))
+    q = rms_norm(q, jnp.ones(16))  # Each of four heads.
+    ```
     """
     arrays = _checks.arrays(x=x) | _checks.given(gamma=gamma, beta=beta)
     shared = epsilon, zero_centered_gamma, dtype, feature_ndim, implementation, save, forward_mode
@@ -211,8 +256,29 @@ def dropout_mask(
 ) -> Array:
     """True where `deep_norm` keeps an element, given this `dropout_key` and `dropout_rate`.
 
-    `shape` is x's, and `feature_ndim` counts its normalised axes. The bits are the same for every
-    backend, dtype and sharding, and in every release.
+    You need it only to inspect the mask or to reproduce a result. `shape` is x's, and
+    `feature_ndim` counts its normalised axes. Rows and columns must each number fewer than 2^32.
+
+    ```python
+    import jax
+    import jax.numpy as jnp
+
+    from jax_deepnorm import deep_norm, dropout_mask
+
+    key, (x, gx) = jax.random.key(0), jax.random.normal(jax.random.key(1), (2, 4, 64))
+    dropped = jnp.where(dropout_mask(key, 0.1, x.shape), gx / 0.9, 0)
+    fused = deep_norm(x, gx, alpha=2, dropout_rate=0.1, dropout_key=key)
+    assert jnp.allclose(fused, deep_norm(x, dropped, alpha=2), atol=1e-5)
+    ```
+
+    The bits are the same for every backend, dtype, thread count and sharding, and in every release.
+    They are not `jax.random.bernoulli`'s, so Flax's Dropout drops other elements. The generator is
+    Threefry-2x32 with 13 rounds, and passes Random123's known answers. Each element gets 16 bits,
+    so the share dropped is the rate rounded up to a multiple of 1/65536.
+
+    The same key gives the same mask, so give each layer and each step its own, which
+    `jax_debug_key_reuse` checks. Under `vmap`, map over split keys, and under `shard_map`, fold in
+    `jax.lax.axis_index`, or every example or shard repeats one mask.
     """
     threshold = dropout.threshold(_checks.rate("rate", rate))
     shape = _checks.mask_shape(shape, feature_ndim)
@@ -234,9 +300,26 @@ def deep_norm_fwd(
     epsilon: float = 1e-6,
     implementation: Implementation | None = None,
 ) -> Forward:
-    """The forward primitive: `deep_norm`'s y, and each row's mean and 1/standard deviation.
+    """The forward alone, for code that keeps the statistics itself or comes from Ascend.
 
-    mean and rstd are float32, with 1 in place of each normalised axis.
+    This is the layer norm with a scalar alpha, and the arguments are as in `deep_norm`. Both it and
+    `deep_norm_grad` can be differentiated, in forward and in reverse mode.
+
+    ```python
+    import jax.numpy as jnp
+
+    from jax_deepnorm import deep_norm_fwd, deep_norm_grad
+
+    x, gx, dy = jnp.arange(96.0).reshape(3, 4, 8)
+    gamma, beta = jnp.ones(8), jnp.zeros(8)
+
+    y, mean, rstd = deep_norm_fwd(x, gx, gamma, beta, alpha=2)
+    dx, dgx, dbeta, dgamma = deep_norm_grad(dy, x, gx, gamma, mean, rstd, alpha=2)
+    ```
+
+    Returns:
+        The named tuple `(y, mean, rstd)`, where `rstd = 1/sqrt(var(h) + epsilon)`. The last two
+            have the arithmetic's dtype, and x's shape with 1 for each normalised axis.
     """
     arrays = _checks.arrays(x=x, gx=gx) | _checks.given(gamma=gamma, beta=beta)
     _checks.same_shape(arrays, "gx")
@@ -256,14 +339,17 @@ def deep_norm_grad(
     alpha: ArrayLike,
     implementation: Implementation | None = None,
 ) -> Gradients:
-    """The backward primitive, with mean and rstd used exactly as supplied.
+    """The backward of `deep_norm_fwd`, with mean and rstd used exactly as supplied.
 
-        n = (alpha*x + gx - mean)*rstd      t = dy*gamma
+        n = (alpha*x + gx - mean)*rstd              t = dy*gamma
         dgx = rstd*(t - mean(t) - n*mean(t*n))      dx = alpha*dgx
-        dbeta = sum(dy)      dgamma = sum(dy*n)
+        dbeta = sum(dy)                             dgamma = sum(dy*n)
 
-    Means run along a row and sums over rows. dbeta and dgamma are float32. If gamma is `None`,
-    mean's shape says which axes were normalised.
+    Means run along a row, and sums over rows. If gamma is `None`, the normalised axes are the
+    fewest that fit mean's shape.
+
+    Returns:
+        The named tuple `(dx, dgx, dbeta, dgamma)`. The last two have the arithmetic's dtype.
     """
     arrays = _checks.arrays(dy=dy, x=x, gx=gx, mean=mean, rstd=rstd) | _checks.given(gamma=gamma)
     _checks.same_shape(arrays, "dy", "gx")

@@ -4,6 +4,8 @@ A deep stack needs both. `init_gain` scales both feed-forward matrices and the v
 projections of every attention, cross-attention included; it does not scale query or key.
 """
 
+from __future__ import annotations
+
 import functools
 import numbers
 import re
@@ -24,6 +26,8 @@ _Tree = TypeVar("_Tree")
 
 
 class Constants(NamedTuple):
+    """`alpha` is for `deep_norm`, and `init_gain` for `rescale` or `scaled`."""
+
     alpha: float
     init_gain: float
 
@@ -37,7 +41,10 @@ def _depth(name: str, layers: int) -> int:
 
 
 def encoder_only(layers: int) -> Constants:
-    """For a stack like BERT's. A layer is one attention and one feed-forward sublayer."""
+    """For a stack like BERT's: `alpha = (2N)^(1/4)` and `init_gain = (8N)^(-1/4)`.
+
+    Each of the N layers is one attention and one feed-forward sublayer.
+    """
     n = _depth("layers", layers)
     return Constants((2 * n) ** 0.25, (8 * n) ** -0.25)
 
@@ -48,7 +55,13 @@ def decoder_only(layers: int) -> Constants:
 
 
 def encoder_decoder(encoder_layers: int, decoder_layers: int) -> tuple[Constants, Constants]:
-    """The encoder's constants, and then the decoder's."""
+    """The encoder's constants, and then the decoder's.
+
+    With N layers in the encoder and M in the decoder:
+
+        encoder: alpha = 0.81 (N^4 M)^(1/16)    init_gain = 0.87 (N^4 M)^(-1/16)
+        decoder: alpha = (3M)^(1/4)             init_gain = (12M)^(-1/4)
+    """
     n, m = _depth("encoder_layers", encoder_layers), _depth("decoder_layers", decoder_layers)
     depth = (n**4 * m) ** (1 / 16)
     return Constants(0.81 * depth, 0.87 / depth), Constants((3 * m) ** 0.25, (12 * m) ** -0.25)
@@ -65,8 +78,10 @@ def scaled(
 ) -> Callable[_Arguments, _Tree]:
     """An initializer that gives `gain` times what `initializer` does, partition metadata kept.
 
-    `gain` is a number, or an array that broadcasts to the parameter's shape. The result can be
-    pickled if `initializer` can. A Keras initializer gives another, which Keras can save.
+    Args:
+        initializer: One of JAX's, Flax's or Keras's. The result can be pickled if this can, and
+            for one of Keras's, it is another that Keras can save.
+        gain: A number, or an array that broadcasts to the parameter's shape.
     """
     gain = _gains.checked(gain)
     if not callable(initializer):
@@ -97,13 +112,19 @@ def _is_parameter(node: object) -> bool:
 def rescale(params: _Tree, gain: _gains.GainLike, patterns: str | Iterable[str]) -> _Tree:
     """A copy of `params` in which floating-point arrays at matching paths are multiplied by `gain`.
 
-    A path is the keys joined by "/", such as "layers/attention/value/kernel". A pattern is a
-    regular expression that must match whole keys: "value/kernel" matches that path, and "Dense_1"
-    does not match "Dense_10/kernel". A pattern that matches no such array is an error, so give
-    each matrix a pattern of its own: ["value/kernel", "out/kernel"].
+    A path is an array's keys joined by "/", such as "layers/attention/value/kernel". Rates, keys,
+    functions and partition metadata stay as they are. What nnx modules share, such as a tied
+    embedding or an `Rngs`, their copies share, and it is scaled once.
 
-    `gain` is a number, or an array that broadcasts to each match, as for the value's slice of a
-    fused qkv kernel. What nnx modules share, their copies share, and it is scaled once.
+    Args:
+        params: Any tree, such as parameters, a model of nnx or Equinox, or an optimizer's updates.
+        gain: A number, or an array that broadcasts to each match. It may be traced.
+        patterns: Regular expressions that must match whole keys. "value/kernel" and "layers" match
+            the path above, and "Dense_1" does not match "Dense_10/kernel".
+
+    Raises:
+        ValueError: If a pattern matches no array, with a list of paths. So give each matrix a
+            pattern of its own: "(value|out)/kernel" would be content with `out` alone.
     """
     factor = _gains.checked(gain)
     patterns = [patterns] if isinstance(patterns, str) else list(patterns)

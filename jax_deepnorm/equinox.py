@@ -1,5 +1,7 @@
 """DeepNorm as an Equinox module, and replacements for Equinox's own norms."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 
 import equinox as eqx
@@ -9,7 +11,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_deepnorm import _api, _checks, _drop_in, _layers
+from jax_deepnorm import _checks, _drop_in, _layers
+from jax_deepnorm._api import Implementation, Norm, Save
 
 __all__ = ["DeepNorm", "LayerNorm", "RMSNorm"]
 
@@ -17,16 +20,23 @@ _NO_STATE = object()
 
 
 class DeepNorm(eqx.Module):
-    """`LayerNorm(alpha*x + gx)` over x's last axes, which have this `shape`.
+    """`deep_norm` in place of a Dropout, the residual sum and a LayerNorm.
 
-    The arguments are `eqx.nn.LayerNorm`'s and `deep_norm`'s. By default the only leaves are
-    `weight` and `bias`, so the file of a LayerNorm or an RMSNorm loads unchanged. `dtype` is the
-    parameters', and the output has x's. An alpha that is an array is learned; a number is fixed.
+    By default the only leaves are `weight` and `bias`, so the file of a LayerNorm or an RMSNorm
+    loads. Arguments that are not listed are as in `deep_norm`, or else as in `eqx.nn.LayerNorm`.
+    With `zero_centered_gamma`, the weight starts at 0.
 
-    `use_branch_bias` adds the parameter `branch_bias`, in place of the last Linear's own. With a
-    `dropout_rate`, `key` and `inference` are as in `eqx.nn.Dropout`.
-
-    `forward_mode` is on, because it makes a `vmap` over tokens as quick as one call on the batch.
+    Args:
+        shape: That of x's last axes, which are normalised.
+        dtype: That of the parameters. y and h have x's.
+        alpha: A number is static, and an array becomes the leaf `learned_alpha`.
+        use_branch_bias: Adds the leaf `branch_bias`, which starts at zero, in place of the last
+            Linear's own.
+        dropout_rate: Above 0, the layer holds an `eqx.nn.Dropout` called `dropout`, which adds
+            leaves. Its rate must stay a Python number, as `eqx.filter_jit` leaves it.
+        inference: True turns dropout off. `eqx.nn.inference_mode` sets it.
+        forward_mode: On by default here, because it makes a `vmap` over tokens about as quick as
+            one call on the batch.
     """
 
     weight: Array | None
@@ -39,11 +49,11 @@ class DeepNorm(eqx.Module):
     use_weight: bool = eqx.field(static=True)
     use_bias: bool = eqx.field(static=True)
     fixed_alpha: float | None = eqx.field(static=True)
-    norm: _api.Norm = eqx.field(static=True)
+    norm: Norm = eqx.field(static=True)
     zero_centered_gamma: bool = eqx.field(static=True)
     return_sum: bool = eqx.field(static=True)
-    implementation: _api.Implementation | None = eqx.field(static=True)
-    save: _api.Save = eqx.field(static=True)
+    implementation: Implementation | None = eqx.field(static=True)
+    save: Save = eqx.field(static=True)
     forward_mode: bool = eqx.field(static=True)
 
     def __init__(
@@ -58,11 +68,11 @@ class DeepNorm(eqx.Module):
         use_branch_bias: bool = False,
         dropout_rate: float = 0.0,
         inference: bool = False,
-        norm: _api.Norm = "layer",
+        norm: Norm = "layer",
         zero_centered_gamma: bool = False,
         return_sum: bool = False,
-        implementation: _api.Implementation | None = None,
-        save: _api.Save = "inputs",
+        implementation: Implementation | None = None,
+        save: Save = "inputs",
         forward_mode: bool = True,
     ) -> None:
         _checks.modes(norm, return_sum, save)
@@ -99,7 +109,10 @@ class DeepNorm(eqx.Module):
         *,
         branch_scale: ArrayLike | None = None,
     ) -> Array | tuple[Array, Array]:
-        """x may have leading axes too. One key then gives each of its rows a different mask."""
+        """y, or `(y, h)` with `return_sum`. `key` and `inference` are as in `eqx.nn.Dropout`.
+
+        x may have leading axes too. One key then gives each of its rows a different mask.
+        """
         dropout = self.dropout if self.dropout and not inference else eqx.nn.Dropout(0.0)
         _layers.check_switch("inference", inference, dropout.inference)
         if isinstance(dropout.p, jax.core.Tracer):
@@ -148,7 +161,7 @@ class RMSNorm(eqx.nn.RMSNorm):
 def _call(
     layer: LayerNorm | RMSNorm,
     parent: type[eqx.nn.LayerNorm | eqx.nn.RMSNorm],
-    norm: _api.Norm,
+    norm: Norm,
     x: Array,
     state: object,
 ) -> Array | tuple[Array, object]:

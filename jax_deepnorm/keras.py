@@ -3,6 +3,8 @@
 Importing this lets Keras load a model that has any of them.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping, Sequence
 
 import keras
@@ -11,7 +13,8 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 from keras import constraints, initializers, regularizers
 
-from jax_deepnorm import _api, _checks, _drop_in, _gains, _layers
+from jax_deepnorm import _checks, _drop_in, _gains, _layers
+from jax_deepnorm._api import Implementation, Norm, Save
 from jax_deepnorm._op.signatures import compute_dtype
 
 __all__ = ["DeepNorm", "LayerNormalization", "RMSNormalization"]
@@ -31,19 +34,23 @@ _WEIGHT_ARGUMENTS = tuple(f"{name}_{kind}" for name in ("beta", "gamma") for kin
 
 @keras.saving.register_keras_serializable("jax_deepnorm")
 class DeepNorm(keras.layers.Layer):
-    """`LayerNorm(alpha*x + gx)`, called as `DeepNorm(alpha=...)(x, gx)`, on the JAX backend.
+    """`deep_norm` in place of a Dropout, the residual sum and a LayerNormalization.
 
-    The arguments are `LayerNormalization`'s and `deep_norm`'s, and `axis` must name x's last axes.
-    The weights are `gamma` and `beta`, so a LayerNormalization's load unchanged. y has the layer's
-    compute dtype, and x's mask. alpha is a number or one for each channel, and a weight too if
-    `trainable_alpha`.
+    Call it as `layer(x, gx)`, on Keras's JAX backend. The weights are `gamma` and `beta`. Arguments
+    that are not listed are as in `deep_norm`, or else as in `LayerNormalization`. With
+    `zero_centered_gamma`, the default gamma starts at 0.
 
-    `use_branch_bias` adds the weight `branch_bias`, in place of the last Dense's own. With a
-    `dropout_rate`, `seed` and `training` are as in `Dropout`.
+    Args:
+        alpha: A number, or one for each channel.
+        axis: The normalised axes, which must be x's last.
+        epsilon: The default is `LayerNormalization`'s. That of `RMSNormalization` is 1e-6.
+        trainable_alpha: Makes alpha a weight.
+        use_branch_bias: Adds the weight `branch_bias`, which starts at zero, in place of the last
+            Dense's own.
+        seed: As in `Dropout`.
 
-    With `norm="rms"` and `center=False`, an RMSNormalization's weights load. With
-    `zero_centered_gamma`, the default gamma starts at 0. With `return_sum`, the call returns
-    `(y, h)`, and h has x's dtype whatever the layer's is.
+    Raises:
+        RuntimeError: On any other backend of Keras.
     """
 
     def __init__(
@@ -64,11 +71,11 @@ class DeepNorm(keras.layers.Layer):
         use_branch_bias: bool = False,
         dropout_rate: float = 0.0,
         seed: int | None = None,
-        norm: _api.Norm = "layer",
+        norm: Norm = "layer",
         zero_centered_gamma: bool = False,
         return_sum: bool = False,
-        implementation: _api.Implementation | None = None,
-        save: _api.Save = "inputs",
+        implementation: Implementation | None = None,
+        save: Save = "inputs",
         forward_mode: bool = False,
         **kwargs: object,
     ) -> None:
@@ -143,6 +150,10 @@ class DeepNorm(keras.layers.Layer):
         training: bool | None = False,
         branch_scale: ArrayLike | None = None,
     ) -> Array | tuple[Array, Array]:
+        """y in the layer's compute dtype, or `(y, h)` with `return_sum`. Both have x's mask.
+
+        The inputs are never narrowed, and h has x's dtype. Dropout is off unless `training`.
+        """
         _layers.check_switch("training", training)
         alpha = self.alpha if self.learned_alpha is None else self.learned_alpha.value
         alpha = np.array(alpha, compute_dtype([x])) if isinstance(alpha, list) else alpha
@@ -227,7 +238,7 @@ class RMSNormalization(keras.layers.RMSNormalization):
 
 def _fused(
     layer: LayerNormalization | RMSNormalization,
-    norm: _api.Norm,
+    norm: Norm,
     x: Array,
     dtype: DTypeLike,
     *weights: keras.Variable | None,

@@ -1,5 +1,7 @@
 """DeepNorm as a `flax.linen` module, and replacements for linen's own norms."""
 
+from __future__ import annotations
+
 import inspect
 
 import flax.linen as nn
@@ -8,24 +10,32 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_deepnorm import _api, _checks, _drop_in, _layers
+from jax_deepnorm import _checks, _drop_in, _layers
+from jax_deepnorm._api import Implementation, Norm, Save
 
 __all__ = ["DeepNorm", "LayerNorm", "RMSNorm"]
 
 
 class DeepNorm(nn.Module):
-    """`LayerNorm(alpha*x + gx)` over the last axis, called as `DeepNorm(alpha=...)(x, gx)`.
+    """`deep_norm` over the last axis, in place of a Dropout, the residual sum and a LayerNorm.
 
-    The fields are `nn.LayerNorm`'s and `deep_norm`'s. The parameters are `scale` and `bias`, so a
-    LayerNorm's checkpoint loads unchanged. The output has x's dtype unless `dtype` is given.
+    The parameters are `scale` and `bias`, so a LayerNorm's checkpoint loads once this has its name,
+    such as `name="LayerNorm_0"`. With `zero_centered_gamma`, the default scale starts at 0.
 
-    `use_branch_bias` adds the parameter `branch_bias`, in place of the last Dense's own. It starts
-    at zero, or from `branch_bias_init`, which can also give it partitioning names. With a
-    `dropout_rate`, `deterministic`, `rng_collection` and `rng` are as in `nn.Dropout`.
+    Beside the fields below, it has `nn.LayerNorm`'s `epsilon`, `param_dtype`, `use_bias`,
+    `use_scale`, `bias_init` and `scale_init`, and `deep_norm`'s `norm`, `zero_centered_gamma`,
+    `return_sum`, `implementation`, `save` and `forward_mode`, all with the same defaults.
 
-    With `norm="rms"` and `use_bias=False`, an RMSNorm's checkpoint loads. With
-    `zero_centered_gamma`, the default scale starts at 0. With `return_sum`, the call returns
-    `(y, h)`, and h has x's dtype whatever `dtype` is.
+    Attributes:
+        alpha: Required: a number, or an array, which may be a parameter of your own.
+        dtype: y's dtype. `None` means x's, where `nn.LayerNorm` would promote bfloat16 to float32
+            and so break a `scan` carry. The inputs are never narrowed, and h has x's dtype.
+        use_branch_bias: Adds the parameter `branch_bias`, in place of the last Dense's own.
+        branch_bias_init: Its initializer, which is zeros by default. To shard it, wrap one in
+            `nn.with_partitioning`.
+        dropout_rate: At 0, the default, the layer needs no key.
+        deterministic: True turns dropout off. Give it either here or to the call.
+        rng_collection: The stream that dropout's keys come from, "dropout" by default.
     """
 
     alpha: ArrayLike
@@ -36,14 +46,14 @@ class DeepNorm(nn.Module):
     use_scale: bool = True
     bias_init: nn.initializers.Initializer = nn.initializers.zeros
     scale_init: nn.initializers.Initializer = _layers.unit_scale
-    implementation: _api.Implementation | None = None
-    save: _api.Save = "inputs"
+    implementation: Implementation | None = None
+    save: Save = "inputs"
     forward_mode: bool = False
     use_branch_bias: bool = False
     dropout_rate: float = 0.0
     deterministic: bool | None = None
     rng_collection: str = "dropout"
-    norm: _api.Norm = "layer"
+    norm: Norm = "layer"
     zero_centered_gamma: bool = False
     return_sum: bool = False
     branch_bias_init: nn.initializers.Initializer | None = None
@@ -58,6 +68,11 @@ class DeepNorm(nn.Module):
         rng: Array | None = None,
         branch_scale: ArrayLike | None = None,
     ) -> Array | tuple[Array, Array]:
+        """y, or `(y, h)` with `return_sum`. `rng` is a key to use in place of the stream's.
+
+        Pass by position what `nn.vmap` maps or `nn.remat` marks static, as `deterministic` is in
+        `nn.remat(DeepNorm, static_argnums=3)`.
+        """
         features = _checks.feature_shape(_checks.arrays(x=x))
         _layers.check_switch("deterministic", self.deterministic, deterministic)
         scale = bias = branch_bias = None
@@ -106,7 +121,7 @@ class RMSNorm(nn.RMSNorm):
 def _call(
     layer: LayerNorm | RMSNorm,
     parent: type[nn.LayerNorm | nn.RMSNorm],
-    norm: _api.Norm,
+    norm: Norm,
     x: Array,
     mask: Array | None,
 ) -> Array:

@@ -1,5 +1,7 @@
 """DeepNorm as a `flax.nnx` module, and replacements for nnx's own norms."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from types import MappingProxyType
 from typing import cast
@@ -10,7 +12,8 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_deepnorm import _api, _checks, _drop_in, _layers
+from jax_deepnorm import _checks, _drop_in, _layers
+from jax_deepnorm._api import Implementation, Norm, Save
 
 __all__ = ["DeepNorm", "LayerNorm", "RMSNorm"]
 
@@ -18,22 +21,26 @@ _OWN_ARGUMENTS = {"num_features", "promote_dtype", "rngs", "scale_metadata", "bi
 
 
 class DeepNorm(nnx.Module):
-    """`LayerNorm(alpha*x + gx)` over the last axis, called as `layer(x, gx)`.
+    """`deep_norm` over the last axis, in place of a Dropout, the residual sum and a LayerNorm.
 
-    The arguments are `nnx.LayerNorm`'s and `deep_norm`'s. The parameters are `scale` and `bias`, so
-    a LayerNorm's checkpoint loads unchanged. The output has x's dtype unless `dtype` is given.
-    To learn alpha, pass an `nnx.Param`.
+    The parameters are `scale` and `bias`, so a LayerNorm's checkpoint loads. Arguments that are not
+    listed are as in `deep_norm`, or else as in `nnx.LayerNorm`. With `zero_centered_gamma`, the
+    default scale starts at 0.
 
-    `use_branch_bias` adds the parameter `branch_bias`, in place of the last Linear's own. It takes
-    `bias_metadata` too, and starts at zero or from `branch_bias_init`.
-
-    With a `dropout_rate`, `deterministic`, `rng_collection` and `rngs` are as in `nnx.Dropout`. The
-    layer keeps a fork of that stream, unless `rngs` has none or `keep_rngs` is False. Without one,
-    its state is a LayerNorm's, and each call takes `rngs`.
-
-    With `norm="rms"` and `use_bias=False`, an RMSNorm's checkpoint loads. With
-    `zero_centered_gamma`, the default scale starts at 0. With `return_sum`, the call returns
-    `(y, h)`, and h has x's dtype whatever `dtype` is.
+    Args:
+        alpha: A number or an array. To learn it, pass an `nnx.Param`.
+        dtype: y's dtype. `None` means x's. The inputs are never narrowed, and h has x's dtype.
+        use_branch_bias: Adds the parameter `branch_bias`, in place of the last Linear's own. It
+            takes `bias_metadata` too.
+        branch_bias_init: Its initializer, which is zeros by default. To shard it, wrap one in
+            `nnx.with_partitioning`.
+        dropout_rate: At 0, the layer holds no random state.
+        deterministic: True turns dropout off, and `None` means training. `eval()`, `train()` and
+            `nnx.view` set it.
+        rng_collection: The stream that dropout's keys come from.
+        keep_rngs: Whether a layer with dropout keeps a fork of that stream, or of the default one.
+            If this is False, or `rngs` has neither, its state is a LayerNorm's, whose checkpoint
+            restores into it, and each call takes `rngs`.
     """
 
     # For a layer that was pickled without them.
@@ -43,7 +50,7 @@ class DeepNorm(nnx.Module):
     deterministic: bool | None = None
     rng_collection = "dropout"
     rngs: nnx.RngStream | None = None
-    norm: _api.Norm = "layer"
+    norm: Norm = "layer"
     zero_centered_gamma = False
     return_sum = False
 
@@ -59,15 +66,15 @@ class DeepNorm(nnx.Module):
         use_scale: bool = True,
         bias_init: nnx.Initializer = nnx.initializers.zeros,
         scale_init: nnx.Initializer = _layers.unit_scale,
-        implementation: _api.Implementation | None = None,
-        save: _api.Save = "inputs",
+        implementation: Implementation | None = None,
+        save: Save = "inputs",
         forward_mode: bool = False,
         use_branch_bias: bool = False,
         branch_bias_init: nnx.Initializer | None = None,
         dropout_rate: float = 0.0,
         deterministic: bool | None = None,
         rng_collection: str = "dropout",
-        norm: _api.Norm = "layer",
+        norm: Norm = "layer",
         zero_centered_gamma: bool = False,
         return_sum: bool = False,
         rngs: nnx.Rngs,
@@ -131,6 +138,7 @@ class DeepNorm(nnx.Module):
         deterministic: bool | None = None,
         rngs: nnx.Rngs | nnx.RngStream | Array | None = None,
     ) -> Array | tuple[Array, Array]:
+        """y, or `(y, h)` with `return_sum`. `deterministic` and `rngs` override the layer's."""
         _layers.check_switch("deterministic", self.deterministic, deterministic)
         values = (None if p is None else p[...] for p in (self.scale, self.bias, self.branch_bias))
         dropout = _layers.dropout(
@@ -180,7 +188,7 @@ class RMSNorm(nnx.RMSNorm):
 def _fused(
     layer: LayerNorm | RMSNorm,
     parent: type[nnx.Module],
-    norm: _api.Norm,
+    norm: Norm,
     x: Array,
     mask: Array | None,
     *variables: nnx.Param[Array] | None,

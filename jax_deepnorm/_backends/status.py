@@ -31,7 +31,10 @@ def find_device(backend: Backend) -> tuple[jax.Device | None, str]:
 
 
 def backends() -> tuple[BackendStatus, ...]:
-    """Each backend's name, whether it can run here, and its details or why not."""
+    """A named tuple `(name, available, details)` for each backend.
+
+    `details` says what the backend runs on here, or why it cannot run.
+    """
     found = {name: find_device(backend) for name, backend in TABLE.items()}
     return tuple(
         BackendStatus(name, device is not None, details)
@@ -40,7 +43,29 @@ def backends() -> tuple[BackendStatus, ...]:
 
 
 def export_checks() -> list[jax.export.DisabledSafetyCheck]:
-    """The `disabled_checks` with which `jax.export.export` accepts our custom calls."""
+    """The `disabled_checks` with which `jax.export.export` accepts our custom calls.
+
+    Without them it raises `Cannot serialize code with custom calls whose targets have no
+    compatibility guarantees`.
+
+    ```python
+    import jax
+    import jax.numpy as jnp
+
+    from jax_deepnorm import deep_norm, export_checks
+
+    function = jax.jit(lambda x, gx: deep_norm(x, gx, alpha=2))
+    rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 8"), jnp.float32)
+    exported = jax.export.export(function, disabled_checks=export_checks())(rows, rows)
+    loaded = jax.export.deserialize(exported.serialize(vjp_order=1))
+    x, gx = jax.random.normal(jax.random.key(0), (2, 5, 8))
+    assert jnp.allclose(loaded.call(x, gx), function(x, gx))
+    ```
+
+    Import `jax_deepnorm` before running a loaded artifact. It keeps working in later releases of
+    this package, but JAX may refuse one that is more than six months old, unless
+    `jax_export_deserialize_expired_versions` is set.
+    """
     targets = set(TARGETS)
     with contextlib.suppress(Unavailable):  # A program may call an export that has older ones.
         targets.update(NATIVE.load().cpu)

@@ -56,7 +56,7 @@ def ways(request):
 
     def flags(function):
         found = inspect.signature(function).parameters.values()
-        return [each.name for each in found if each.annotation in (bool, bool | None)]
+        return [each.name for each in found if each.annotation in ("bool", "bool | None")]
 
     made = flags(module.DeepNorm.__init__ if module else deep_norm)
     called = flags(getattr(module.DeepNorm, "call", module.DeepNorm.__call__)) if module else []
