@@ -8,7 +8,6 @@ import time
 
 import jax
 import numpy as np
-import optax
 from tqdm import tqdm
 
 from examples import transformer
@@ -51,7 +50,7 @@ def main() -> None:
 
     residual = RESIDUALS[arguments.residual]
     model = transformer.Decoder(arguments.layers, residual=residual, dropout=arguments.dropout)
-    optimizer = optax.adam(3e-3, b2=0.98)
+    optimizer = transformer.optimizer(*transformer.stack_rates(model))
     keys = jax.random.split(jax.random.key(0), arguments.steps)
     params = transformer.initial_params(model, LENGTH)
     state, batch = optimizer.init(params), transformer.sample(text, rng, BATCH, LENGTH)

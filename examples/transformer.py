@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
+from jax.typing import ArrayLike
 
 from examples.attention import Attention
 from jax_deepnorm import deepnet
@@ -88,6 +89,22 @@ def initial_params(model: Decoder, length: int, seed: int = 0) -> Any:
         return params
     gain = deepnet.decoder_only(model.depth).init_gain
     return deepnet.rescale(params, gain, ["value/kernel", "out/kernel", "up/kernel", "down/kernel"])
+
+
+def stack_rates(model: Decoder) -> tuple[float, float]:
+    """For `optimizer`, by the rule of docs/recipe.md."""
+    rate = min(1, 12 / model.depth)
+    return rate**0.5 if model.residual == "pre_ln" else rate, rate**0.5
+
+
+def optimizer(vectors: ArrayLike, matrices: ArrayLike) -> optax.GradientTransformation:
+    """Adam with no warm-up. Its rate is multiplied by these for the layers' own parameters."""
+
+    def slower(updates: optax.Updates, _: optax.Params | None) -> optax.Updates:
+        updates = deepnet.rescale(updates, vectors, "layers/.*(scale|bias)")
+        return deepnet.rescale(updates, matrices, "layers/.*kernel")
+
+    return optax.chain(optax.adam(3e-3, b2=0.98), optax.stateless(slower))
 
 
 def loss(model: Decoder, params: Any, batch: Array, key: Array | None = None) -> Array:
