@@ -1,6 +1,7 @@
 # Each target sets up what it needs in $(VENV).
 PYTHON ?= python3
 VENV ?= .venv
+MKDOCS ?= build
 H100 := build/h100
 RUN := $(VENV)/bin/python -m
 NATIVE_SOURCES := pyproject.toml CMakeLists.txt $(shell find xla_ffi -type f)
@@ -10,8 +11,8 @@ CXX_FILES = $(shell find xla_ffi tests benchmarks -name '*.cc' -o -name '*.h' -o
 export CXX
 export CMAKE_CXX_COMPILER_LAUNCHER ?= $(shell command -v ccache)
 
-.PHONY: demo test test-slow test-h100 lint notebooks h100-environment
-.PHONY: bench bench-memory-kept bench-gpu-bytes cuda-kernels
+.PHONY: demo test test-slow test-h100 lint docs notebooks h100-environment
+.PHONY: bench bench-memory-kept chart bench-gpu-bytes cuda-kernels
 .PRECIOUS: $(VENV)/installed-%
 
 demo: $(VENV)/installed-demo  ## FILE names the text to train on.
@@ -33,6 +34,9 @@ lint: $(VENV)/installed-dev
 	$(VENV)/bin/lint-imports --no-cache --no-logo
 	$(VENV)/bin/clang-format --dry-run --Werror $(CXX_FILES)
 
+docs: $(VENV)/installed-docs  ## Builds the site in build/site. MKDOCS=serve shows it in a browser.
+	NO_MKDOCS_2_WARNING=1 $(RUN) mkdocs $(MKDOCS)
+
 bench: $(VENV)/installed-bench
 	$(RUN) benchmarks.kernels $(ARGS)
 	$(RUN) benchmarks.block
@@ -46,6 +50,9 @@ bench: $(VENV)/installed-bench
 bench-memory-kept:  ## The same, with glibc keeping freed memory, which removes most page faults.
 	MALLOC_ARENA_MAX=1 MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=16000000000 \
 	  $(MAKE) bench ARGS="--out build/benchmarks/memory-kept $(ARGS)"
+
+chart: $(VENV)/installed-bench  ## Draws the README's chart from the last runs of those two.
+	$(RUN) benchmarks.chart
 
 bench-gpu-bytes: h100-environment
 	$(H100)/bin/python -m benchmarks.gpu_shapes
@@ -71,4 +78,4 @@ $(VENV)/bin/python:
 # Python code comes from this directory, so only a native change needs a new install.
 $(VENV)/installed-%: $(NATIVE_SOURCES) | $(VENV)/bin/python
 	$(RUN) pip install --quiet ".[$*]" $(PIP_ARGS)
-	@touch $@ $(if $(filter dev,$*),$(addprefix $(VENV)/installed-,demo test bench))
+	@touch $@ $(if $(filter dev,$*),$(addprefix $(VENV)/installed-,demo test bench docs))

@@ -9,7 +9,7 @@ import flax.linen as nn
 import jax
 from jax import Array
 
-from benchmarks import cases, jax_contenders, printing, torch_peer
+from benchmarks import cases, chart, jax_contenders, printing, torch_peer
 from benchmarks.cases import ALPHA, RATE
 from benchmarks.kernels import speedup
 from jax_deepnorm._trial import timing
@@ -69,6 +69,8 @@ def main() -> None:
                 row = timing.interleave(timers | torch.timers("both"), rounds)
                 results[f"{name} {shape}", dtype] = row
                 print(f"{name}, {dtype}: {row['ours']} ms", flush=True)
+    leads = [RATIOS[f"lead over {peer}"] for peer in chart.PEERS]
+    chart.save("block", [[lead(row) for lead in leads] for row in results.values()])
     rows = [
         [*key, *row.values(), *(f"{ratio(row):.2f}x" for ratio in RATIOS.values())]
         for key, row in results.items()

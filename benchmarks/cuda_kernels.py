@@ -19,7 +19,7 @@ WIDTHS = (128, 256, 512, 768, 1024, 1536, 2048, 3072, 4096, 5120, 6144, 8192, 12
 HELD_WIDTH, FEW_ROWS = 8192, 2048
 EVERY_WIDTH = range(WIDTHS[0], HELD_WIDTH + 1, PACK)
 LATENCY = 800  # Nanoseconds, for a load from a card's memory while that is busy.
-# A B200 cannot issue enough instructions for these at every width. docs/cuda.md has the figures.
+# A B200 cannot issue enough instructions for these at every width: see docs/internals/cuda.md.
 EXCUSED = {("B200", "bfloat16"), ("B200", "bfloat16, no branch")}
 ACTIVATION_LOAD = r"(LDG\.E\.EF|LDGSTS)"  # Marked "evict first", or copied to shared memory.
 WIDE_ACTIVATION_LOAD = ACTIVATION_LOAD + r".*\.128"

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from matplotlib.figure import Figure
 
-from benchmarks import cases, jax_contenders, printing, torch_peer
+from benchmarks import cases, chart, jax_contenders, printing, torch_peer
 from jax_deepnorm import backends
 from jax_deepnorm._trial import timing
 from jax_deepnorm._trial.timing import Timing
@@ -74,11 +74,11 @@ def phase_table(results: Results, shapes: Shapes, phase: str) -> str:
 def cpu_summary(results: Results, rounds: int) -> str:
     both = {key[:2]: row for key, row in results.items() if key[2] == "both"}
     main = [r for (n, d), r in both.items() if n in cases.MAIN_SHAPES and d != "float16"]
+    libraries = ("Flax and jnp", ("flax", "jnp"), "8x"), ("PyTorch's two", torch_peer.NAMES, "3x")
+    if len(main) == 2 * len(cases.MAIN_SHAPES) and torch_peer.NAMES[0] in main[0]:
+        chart.save("bare", [[speedup(row, *peers) for _, peers, _ in libraries] for row in main])
     rows = []
-    for title, peers, target in (
-        ("Flax and jnp", ("flax", "jnp"), "8x"),
-        ("PyTorch's two", torch_peer.NAMES, "3x"),
-    ):
+    for title, peers, target in libraries:
         if main and peers[0] in main[0]:
             mean = statistics.geometric_mean(speedup(row, *peers) for row in main)
             worst = min(speedup(row, *peers) for row in both.values())

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from benchmarks import cases, jax_contenders, printing, torch_peer
+from benchmarks import cases, chart, jax_contenders, printing, torch_peer
 from benchmarks.cases import ALPHA, EPSILON
 from jax_deepnorm import deep_norm, layer_norm, rms_norm
 from jax_deepnorm._trial import timing
@@ -108,6 +108,8 @@ def report(
         row = timing.interleave(each, rounds)
         leads.append([min(row[n].over(row["ours"]).median for n in p) for p in peers.values()])
         rows.append([label, *row.values(), *map("{:.1f}x".format, leads[-1])])
+    if title in chart.CALLS:
+        chart.save(title, leads)
     blank, columns = [""] * len(row), list(zip(*leads, strict=True))
     for name, summary in (("Geometric mean", statistics.geometric_mean), ("Least", min)):
         rows.append([name, *blank, *(f"{summary(column):.1f}x" for column in columns)])

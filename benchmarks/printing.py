@@ -6,10 +6,16 @@ import platform
 import re
 from collections.abc import Sequence
 
+ALLOCATORS = "default allocator", "memory kept"
+
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
     return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+
+
+def allocator() -> str:
+    return ALLOCATORS["MALLOC_TRIM_THRESHOLD_" in os.environ]
 
 
 def processor() -> str:
@@ -18,5 +24,4 @@ def processor() -> str:
         name = "".join(
             re.findall(r"model name\s*: (.*)", pathlib.Path("/proc/cpuinfo").read_text())[:1]
         )
-    allocator = "memory kept" if "MALLOC_TRIM_THRESHOLD_" in os.environ else "default allocator"
-    return f"{name or platform.machine()}, {os.cpu_count()} cores, {allocator}"
+    return f"{name or platform.machine()}, {os.cpu_count()} cores, {allocator()}"

@@ -160,8 +160,9 @@ def deep_norm(
         implementation: The backend: `"xla"`, `"cpu"`, `"cuda"` or `"ascend"`, which then runs or
             raises. `None` chooses one for the platform.
         save: What the backward keeps: x and gx for `"inputs"`, or y alone for `"output"`. That
-            loses accuracy as `abs(beta/gamma)` grows, gives a gamma of 0 no gradient, and cannot
-            go with `return_sum`.
+            loses accuracy as `abs(beta/gamma)` grows, gives a scale of 0 no gradient, and cannot
+            go with `return_sum`. In every case, a differentiated alpha keeps x, and a
+            differentiated `branch_scale` gx.
         forward_mode: Allows `jax.jvp`. The backward is still fused, and is quicker under a `vmap`
             over single rows.
         dtype: y's dtype, to which it is rounded once. `None` means x's.
@@ -302,8 +303,9 @@ def deep_norm_fwd(
 ) -> Forward:
     """The forward alone, for code that keeps the statistics itself or comes from Ascend.
 
-    This is the layer norm with a scalar alpha, and the arguments are as in `deep_norm`. Both it and
-    `deep_norm_grad` can be differentiated, in forward and in reverse mode.
+    This is the layer norm with a scalar alpha. The arguments are as in `deep_norm`, but a gamma
+    with x's whole shape normalises all of x. Both this and `deep_norm_grad` work under `vmap`, and
+    can be differentiated in forward and in reverse mode.
 
     ```python
     import jax.numpy as jnp

@@ -23,9 +23,9 @@ _OWN_ARGUMENTS = {"num_features", "promote_dtype", "rngs", "scale_metadata", "bi
 class DeepNorm(nnx.Module):
     """`deep_norm` over the last axis, in place of a Dropout, the residual sum and a LayerNorm.
 
-    The parameters are `scale` and `bias`, so a LayerNorm's checkpoint loads. Arguments that are not
-    listed are as in `deep_norm`, or else as in `nnx.LayerNorm`. With `zero_centered_gamma`, the
-    default scale starts at 0.
+    The parameters are `scale` and `bias`, so a LayerNorm's checkpoint loads (with dropout, see
+    `keep_rngs`). Arguments that are not listed are as in `deep_norm`, or else as in
+    `nnx.LayerNorm`. With `zero_centered_gamma`, the default scale starts at 0.
 
     Args:
         alpha: A number or an array. To learn it, pass an `nnx.Param`.
@@ -170,7 +170,10 @@ class DeepNorm(nnx.Module):
 
 
 class LayerNorm(nnx.LayerNorm):
-    """`nnx.LayerNorm` on our kernels, with the same arguments, state and output dtype."""
+    """`nnx.LayerNorm` on our kernels, with the same arguments, state and output dtype.
+
+    Like its parent, it rounds x and the parameters to `dtype` first. So does `RMSNorm`.
+    """
 
     def __call__(self, x: Array, *, mask: Array | None = None) -> Array:
         y = _fused(self, nnx.LayerNorm, "layer", x, mask, self.scale, self.bias)

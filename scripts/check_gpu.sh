@@ -3,9 +3,9 @@
 #
 #   scripts/check_gpu.sh [--rehearse] [step...]
 #
-# It needs no network, and uses the packages that $PYTHON (python3) already has; docs/cuda.md lists
-# them. Each step builds the kernels if it must, is stopped before ten minutes have passed, and
-# leaves its results in $OUT (build/gpu/results). With no step named, all of them run.
+# It needs no network, and uses the packages that $PYTHON (python3) already has, which
+# docs/internals/cuda.md lists. Each step builds the kernels if it must, is stopped before ten minutes
+# have passed, and leaves its results in $OUT (build/gpu/results). With no step named, all of them run.
 # --rehearse needs no card: it runs the same commands on the CPU, without NVIDIA's run-time tools.
 set -euo pipefail
 script=$(realpath "$0")

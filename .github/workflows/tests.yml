@@ -21,4 +21,4 @@ jobs:
         with:
           python-version: "3.11"
           cache: pip
-      - run: make lint test
+      - run: make lint docs test

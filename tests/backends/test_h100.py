@@ -70,7 +70,7 @@ def test_the_kernels_are_shaped_for_the_card():
     nvcc, *_, figures = harness.python(
         "-m", "benchmarks.cuda_kernels", "--cards", "H100"
     ).splitlines()
-    manual = (ROOT / "docs/cuda.md").read_text("utf-8")
+    manual = (ROOT / "docs/internals/cuda.md").read_text("utf-8")
     assert figures.startswith("| H100 | 20 KiB |")
     assert figures in manual or nvcc not in manual  # The rest depends on nvcc's version.
 

@@ -1,20 +1,23 @@
-"""Runs the code in the README, the docs and the notebooks."""
+"""Runs the code in the README, the docs, the docstrings and the notebooks."""
 
+import importlib
+import inspect
+import pydoc
 import re
+import textwrap
 
 import pytest
 
+import jax_deepnorm
 from tests.support import harness
 from tests.support.builds import ROOT
 
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
-
-
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 BLOCKS = {
-    f"{page.name} {number}": code
-    for page in PAGES
+    f"{path.relative_to(ROOT)} {number}": textwrap.dedent(code)
+    for path in [*PAGES, *sorted(ROOT.glob("jax_deepnorm/**/*.py"))]
     for number, code in enumerate(
-        re.findall(r"(?ms)^```python\n(.*?)^```", page.read_text("utf-8"))
+        re.findall(r"(?ms)^ *```python\n(.*?)^ *```", path.read_text("utf-8"))
     )
 }
 
@@ -28,15 +31,44 @@ def test_each_python_block_runs_alone(name, cann, request):
 
 
 def anchors(page):
-    headings = re.findall(r"(?m)^#+ (.*)", page.read_text("utf-8"))
-    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+    text = page.read_text("utf-8")
+    headings, from_docstrings = (re.findall(rf"(?m)^{mark} (.*)", text) for mark in ("#+", ":::"))
+    slugs = (re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings)
+    return {*slugs, *from_docstrings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         target = page.parent / path if path else page
         assert target.exists() and (not anchor or anchor in anchors(target)), (path, anchor)
+
+
+@pytest.mark.parametrize("module", ["", ".deepnet", ".linen", ".nnx", ".equinox", ".keras"])
+def test_the_reference_has_every_public_name_with_a_readable_signature(module, request):
+    if module == ".nnx":
+        request.getfixturevalue("nnx")
+    module = importlib.import_module(f"jax_deepnorm{module}")
+    reference = "".join(page.read_text("utf-8") for page in ROOT.glob("docs/api*.md"))
+    for name in module.__all__:
+        public = getattr(module, name)
+        assert f"\n::: {module.__name__}.{name}\n" in reference and public.__doc__
+        if inspect.isfunction(public) or name == "DeepNorm":
+            assert "numpy.ndarray" not in str(inspect.signature(public)), name
+
+
+def test_help_describes_each_argument_of_deep_norm():
+    text = pydoc.render_doc(jax_deepnorm.deep_norm, renderer=pydoc.plaintext)
+    described = re.findall(r"(?m)^ {8}([a-z_]+): ", text)
+    assert described == list(inspect.signature(jax_deepnorm.deep_norm).parameters)
+
+
+def test_the_linen_layers_docstring_names_each_field():
+    """The site has no signature for it, since Flax writes its `__init__`."""
+    from jax_deepnorm.linen import DeepNorm
+
+    fields = inspect.signature(DeepNorm).parameters.keys() - {"parent", "name"}
+    assert fields <= set(re.findall(r"\w+(?=[`:])", DeepNorm.__doc__))
 
 
 @pytest.mark.slow

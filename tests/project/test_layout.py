@@ -1,4 +1,4 @@
-"""The rule of docs/architecture.md that import-linter cannot check."""
+"""The rule of docs/internals/architecture.md that import-linter cannot check."""
 
 import re
 

@@ -18,7 +18,7 @@ if(TARGETS_X86_64)
   target_compile_definitions(cpu PRIVATE DEEPNORM_HAS_AVX2)
   include(CheckCXXCompilerFlag)
   check_cxx_compiler_flag(-mavx512bf16 COMPILES_AVX512)
-  if(COMPILES_AVX512)
+  if(COMPILES_AVX512)  # Only newer processors round to bfloat16 in one instruction.
     add_cpu_kernels(avx512 -mavx512bw -mavx512dq -mavx512vl)
     add_cpu_kernels(avx512_bf16 -mavx512bf16 -mavx512bw -mavx512dq -mavx512vl)
     target_compile_definitions(cpu PRIVATE DEEPNORM_HAS_AVX512)

@@ -7,6 +7,7 @@
 
 namespace deepnorm::cpu {
 
+// It needs transparent huge pages set to "madvise" or "always". Populating those gains nothing.
 void AdviseHugePages(void* data, int64_t bytes);
 
 // An activation that a call writes.

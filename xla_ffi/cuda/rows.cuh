@@ -19,7 +19,8 @@ constexpr DType kDType = std::is_same_v<T, float>    ? DType::kF32
                          : std::is_same_v<T, __half> ? DType::kF16
                                                      : DType::kBF16;
 
-// A format is what a kernel knows of a call when it is compiled. All else is chosen at run time.
+// A format is what a kernel knows of a call when it is compiled. All else is chosen at run time,
+// which keeps the kernels few and the build short.
 template <class X, class Gx, class Y>
 struct FixedDTypes {
   static constexpr bool kAligned = true;

@@ -1,4 +1,8 @@
-"""The jnp formulas for all platforms but GPUs, arranged for XLA's CPU compiler."""
+"""The jnp formulas for all platforms but GPUs, arranged for XLA's CPU compiler.
+
+For a TPU they are a guess: the GPU's barriers answer one compiler's habits, and would only keep
+another from fusing the norm into its neighbours.
+"""
 
 import jax.numpy as jnp
 
