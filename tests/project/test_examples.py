@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from tests.support import harness, oracle
+from tests.support.builds import ROOT
 
 
 @pytest.mark.slow
@@ -33,6 +34,36 @@ def test_the_demo_reads_the_users_file(tmp_path):
     path.write_bytes(b"\xff" * 33)
     batch = train.transformer.sample(train.read(path), np.random.default_rng(0), 2, train.LENGTH)
     np.testing.assert_array_equal(batch, np.full((2, 33), 255))
+
+
+def recipes_optimizer():
+    section = (ROOT / "docs/recipe.md").read_text("utf-8").split("## The learning rate")[1]
+    exec(re.search(r"(?s)```python\n(.*?)```", section)[1], names := {})
+    return names["optimizer"]
+
+
+@pytest.mark.quick_compile
+@pytest.mark.parametrize(
+    ("source", "residual", "layers", "vectors", "matrices"),
+    [
+        ("recipe", "deepnorm", 192, 1 / 16, 1 / 4),
+        ("demo", "deepnorm", 192, 1 / 16, 1 / 4),
+        ("demo", "deepnorm", 6, 1, 1),
+        ("demo", "pre_ln", 48, 1 / 2, 1 / 2),
+    ],
+)
+def test_adams_first_step_follows_the_rule_for_depth(source, residual, layers, vectors, matrices):
+    from examples import transformer
+
+    model = transformer.Decoder(layers, width=4, ffn=4, residual=residual)
+    demos = transformer.optimizer(*transformer.stack_rates(model))
+    optimizer = demos if source == "demo" else recipes_optimizer()
+    shapes = jax.eval_shape(lambda: transformer.initial_params(model, 2))
+    gradients = jax.tree.map(lambda leaf: np.full(leaf.shape, 7, np.float32), shapes)
+    updates, _ = jax.jit(lambda g: optimizer.update(g, optimizer.init(g)))(gradients)
+    for path, update in jax.tree.leaves_with_path(updates["params"]):
+        rate = 1 if path[0].key != "layers" else matrices if path[-1].key == "kernel" else vectors
+        np.testing.assert_allclose(update, -3e-3 * rate, rtol=1e-4, err_msg=str(path))
 
 
 @pytest.mark.quick_compile
