@@ -85,8 +85,10 @@ class Decoder(nn.Module):
 
 def initial_params(model: Decoder, length: int, seed: int = 0) -> Any:
     params = jax.jit(model.init)(jax.random.key(seed), jnp.zeros((1, length), jnp.uint8))
-    if model.residual in ("post_ln", "pre_ln"):
+    if model.residual == "post_ln":
         return params
+    if model.residual == "pre_ln":  # As in GPT-2, or a deep stack would drown the embeddings.
+        return deepnet.rescale(params, (2 * model.depth) ** -0.5, ["out/kernel", "down/kernel"])
     gain = deepnet.decoder_only(model.depth).init_gain
     return deepnet.rescale(params, gain, ["value/kernel", "out/kernel", "up/kernel", "down/kernel"])
 
@@ -94,7 +96,7 @@ def initial_params(model: Decoder, length: int, seed: int = 0) -> Any:
 def stack_rates(model: Decoder) -> tuple[float, float]:
     """For `optimizer`, by the rule of docs/recipe.md."""
     rate = min(1, 12 / model.depth)
-    return rate**0.5 if model.residual == "pre_ln" else rate, rate**0.5
+    return rate, rate if model.residual == "pre_ln" else rate**0.5
 
 
 def optimizer(vectors: ArrayLike, matrices: ArrayLike) -> optax.GradientTransformation:

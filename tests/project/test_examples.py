@@ -49,7 +49,7 @@ def recipes_optimizer():
         ("recipe", "deepnorm", 192, 1 / 16, 1 / 4),
         ("demo", "deepnorm", 192, 1 / 16, 1 / 4),
         ("demo", "deepnorm", 6, 1, 1),
-        ("demo", "pre_ln", 48, 1 / 2, 1 / 2),
+        ("demo", "pre_ln", 48, 1 / 4, 1 / 4),
     ],
 )
 def test_adams_first_step_follows_the_rule_for_depth(source, residual, layers, vectors, matrices):
