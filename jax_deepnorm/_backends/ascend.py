@@ -7,9 +7,10 @@ import os
 from typing import get_args
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jax_deepnorm._backends import composed_rms, known_answer
+from jax_deepnorm._backends import composed_rms, known_answer, overflow
 from jax_deepnorm._backends.base import Call, Plan
 from jax_deepnorm._backends.native import FLOAT32, DTypes, NativeBackend, common_dtype
 from jax_deepnorm._backends.xla import Xla
@@ -30,7 +31,7 @@ from jax_deepnorm._op.signatures import (
 
 # Each plugin's JAX platform, and the name under which it takes handlers.
 _PLUGINS = {"npu": "npu", "ascend": "ASCEND"}
-_STRICTEST_SOC = "Ascend310P"
+_310P = "Ascend310P"  # The product with the most limits.
 
 
 class Ascend(NativeBackend):
@@ -81,15 +82,17 @@ class Ascend(NativeBackend):
             return composed_rms.plan(call, self.custom_call)
         return super().compose(call)
 
+    def custom_call(self, call: Call) -> Plan:
+        may_saturate = _strictest_soc(call, self.dtypes(call)[Element.STREAM]).startswith(_310P)
+        return overflow.Guarded(super().custom_call(call), call.op, may_saturate)
+
     def dtypes(self, call: Call) -> DTypes:
         """One dtype for all, except that the RMS norm's gamma may be float32 on most products."""
         activations = (Element.STREAM, Element.BRANCH, Element.OUTPUT)
         dtype = gamma = common_dtype(call, *activations, Element.WEIGHT)
         if call.op.options.norm == "rms":
-            dtype, soc = common_dtype(call, *activations), _soc(call)
-            # It may run on any product, though hardly in bfloat16 on one that lacks that.
-            if (call.for_export or not soc) and dtype == np.float16:
-                soc = _STRICTEST_SOC
+            dtype = common_dtype(call, *activations)
+            soc = _strictest_soc(call, dtype)
             width = math.prod(call.operands["gamma"].shape[call.op.form.group_ndim :])
             shape = known_answer.SHAPE if jax.export.is_symbolic_dim(width) else (1, width)
             if NATIVE.load().ascend_refusal(soc, True, dtype.name, gamma.name, *shape):
@@ -108,6 +111,12 @@ class Ascend(NativeBackend):
 def _soc(call: Call) -> str:
     """Empty if the platform is not live."""
     return _card(call.platform)[1] if modules.local_device(call.platform) else ""
+
+
+def _strictest_soc(call: Call, dtype: np.dtype[np.number]) -> str:
+    """An export may run on any product, though not in bfloat16 on the 310P, which lacks that."""
+    soc = _soc(call)
+    return _310P if (call.for_export or not soc) and dtype != jnp.bfloat16 else soc
 
 
 def _ready(platform: str, norm: Norm) -> str:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 import numpy as np
 
 from jax_deepnorm._backends.base import Call, Plan
-from jax_deepnorm._ffi.custom_call import CustomCall
 from jax_deepnorm._op import formulas
 from jax_deepnorm._op.operation import Operation
 from jax_deepnorm._op.signatures import BACKWARD, EXTRAS, FORWARD, Arrays, Element, names
@@ -34,7 +33,7 @@ def _bare(call: Call) -> Call:
 
 @dataclasses.dataclass(frozen=True)
 class _Composed:
-    kernel: CustomCall
+    kernel: Plan
     op: Operation
 
     def __call__(self, arrays: Arrays) -> Arrays:
@@ -56,5 +55,5 @@ class _Composed:
         return results | formulas.through_the_sum(results["dgx"], arrays, op, axes)
 
 
-def plan(call: Call, plan_kernel: Callable[[Call], CustomCall]) -> Plan:
+def plan(call: Call, plan_kernel: Callable[[Call], Plan]) -> Plan:
     return _Composed(plan_kernel(_bare(call)), call.op)

@@ -7,7 +7,6 @@ import numpy as np
 from jax import Array
 
 from jax_deepnorm._backends.base import Call, Plan
-from jax_deepnorm._ffi.custom_call import CustomCall
 from jax_deepnorm._op import formulas
 from jax_deepnorm._op.operation import Operation
 from jax_deepnorm._op.signatures import BACKWARD, FORWARD, Arrays, Element
@@ -40,7 +39,7 @@ def _bare(call: Call) -> Call:
 
 @dataclasses.dataclass(frozen=True)
 class _Composed:
-    kernel: CustomCall
+    kernel: Plan
     op: Operation
 
     def __call__(self, arrays: Arrays) -> Arrays:
@@ -64,5 +63,5 @@ class _Composed:
         return formulas.rounded(h, dtype).astype(dtype) if self.op.options.return_sum else h
 
 
-def plan(call: Call, plan_kernel: Callable[[Call], CustomCall]) -> Plan:
+def plan(call: Call, plan_kernel: Callable[[Call], Plan]) -> Plan:
     return _Composed(plan_kernel(_bare(call)), call.op)

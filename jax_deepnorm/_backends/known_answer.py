@@ -31,7 +31,8 @@ def solve(given: Exact, norm: Norm = "layer") -> Exact:
     dgx = dh * a["branch_scale"] * a["mask"]
     terms = {"dbeta": a["dy"], "dgamma": a["dy"] * n, "dalpha": dh * a["x"]}
     terms |= {"dbranch_bias": dgx, "dbranch_scale": dh * branch}
-    found = {"y": n * a["gamma"] + a["beta"], "h": h, "mean": mean, "rstd": rstd}
+    # In the order of their making, so that `compare` names the first that is wrong.
+    found = {"h": h, "mean": mean, "rstd": rstd, "y": n * a["gamma"] + a["beta"]}
     found |= {"dx": a["alpha"] * dh, "dgx": dgx}
     return found | {name: term.sum(0) for name, term in terms.items()}
 

@@ -61,7 +61,7 @@ class NativeBackend(Backend):
             return by_row.plan(call, lambda unsummed: NativeBackend.plan(self, unsummed))
         return self.custom_call(call) if self.fuses(call) else self.compose(call)
 
-    def custom_call(self, call: Call) -> CustomCall:
+    def custom_call(self, call: Call) -> Plan:
         op, x = call.op, call.stream
         if call.devices > 1 and any(map(jax.export.is_symbolic_dim, x.shape)):
             raise Refused(

@@ -13,7 +13,7 @@ namespace deepnorm::ascend {
 namespace {
 
 constexpr size_t kTensorAlignment = 32;
-// How far a product that overruns tensors may write past the RMS pair's rstd and dgamma.
+// How far a product that overruns tensors may read or write past the RMS pair's rstd and dgamma.
 constexpr size_t kRmsSlack = 60;
 
 struct DestroyTensor {
@@ -46,8 +46,8 @@ struct Argument {
   char* group(int64_t index) const { return data + index * bytes(); }
 };
 
-Argument Operand(const void* data, DType type, std::vector<int64_t> dims) {
-  return {static_cast<char*>(const_cast<void*>(data)), type, std::move(dims), false};
+Argument Operand(const void* data, DType type, std::vector<int64_t> dims, size_t slack = 0) {
+  return {static_cast<char*>(const_cast<void*>(data)), type, std::move(dims), false, slack};
 }
 
 Argument Result(void* data, DType type, std::vector<int64_t> dims, size_t slack = 0) {
@@ -158,7 +158,7 @@ void Run(const Backward& call, const Route& route) {
   const int64_t n = call.rows, d = call.width;
   const Argument dy = Operand(call.dy, type, {n, d}), dgx = Result(call.dgx, type, {n, d});
   const Argument gamma = Operand(call.gamma, call.parameter_type, {d});
-  const Argument rstd = Operand(call.rstd, DType::kF32, {n, 1});
+  const Argument rstd = Operand(call.rstd, DType::kF32, {n, 1}, call.rms ? kRmsSlack : 0);
   if (call.rms) {
     return Launch(cann.rms_norm.backward, call, route, dy, Operand(call.h, type, {n, d}), rstd,
                   gamma, dgx, Result(call.dgamma, DType::kF32, {d}, kRmsSlack));

@@ -60,7 +60,7 @@ def test_a_working_plugin_is_probed_once_and_becomes_the_default(cann):
 
 
 @pytest.mark.parametrize(
-    ("behaviour", "cause"), [("drops", "y has a relative error"), ("refuses", "no custom calls")]
+    ("behaviour", "cause"), [("drops", "mean has a relative error"), ("refuses", "no custom calls")]
 )
 @pytest.mark.slow
 def test_a_broken_plugin_gets_the_formulas_and_one_warning_for_each_norm(cann, behaviour, cause):

@@ -1,5 +1,7 @@
-// libopapi_nn.so: the operators, in plain float64 loops, as the vendor's pages state them.
+// libopapi_nn.so: the operators, in plain float64 loops, as the vendor's pages state them. Only
+// where a card's float32 would leave its range do they do as the card does.
 #include <algorithm>
+#include <cfloat>
 #include <cstdlib>
 #include <cstring>
 #include <numeric>
@@ -30,7 +32,19 @@ uint8_t* Memory(const Tensor& tensor) {
   return bytes;
 }
 
-Values Read(const Tensor& tensor) {
+// The 310P has no inf or NaN: it saturates, and takes NaN for 0.
+double Saturated(double value, double largest = FLT_MAX) {
+  if (!Is310P()) return value;
+  return std::isnan(value) ? 0 : std::clamp(value, -largest, largest);
+}
+
+// What is left of a value in float32's range. Subnormal numbers are flushed.
+[[maybe_unused]] double InRange(double value) {
+  if (std::abs(value) < FLT_MIN) return 0;
+  return Saturated(std::abs(value) > FLT_MAX ? value * INFINITY : value);
+}
+
+Values ReadExactly(const Tensor& tensor) {
   Values values(Count(tensor), NAN);
   const uint8_t* bytes = Memory(tensor);
   for (size_t i = 0; bytes && i < values.size(); ++i) {
@@ -41,10 +55,17 @@ Values Read(const Tensor& tensor) {
   return values;
 }
 
-void Write(const Tensor& tensor, const Values& values) {
+Values Read(const Tensor& tensor) {
+  Values values = ReadExactly(tensor);
+  for (double& value : values) value = Saturated(value);
+  return values;
+}
+
+void Write(const Tensor& tensor, Values values) {
   uint8_t* bytes = Memory(tensor);
   if (!bytes) return;
   for (size_t i = 0; i < values.size(); ++i) {
+    values[i] = Saturated(values[i], tensor.dtype == kHalf ? 65504 : FLT_MAX);
     if (tensor.dtype == kFloat) reinterpret_cast<float*>(bytes)[i] = values[i];
     if (tensor.dtype == kHalf) reinterpret_cast<Half*>(bytes)[i] = Half::Round(values[i]);
     if (tensor.dtype == kBrainFloat) {
@@ -67,14 +88,19 @@ void Write(const Tensor& tensor, const Values& values) {
   Write(tensor, values);
 }
 
-// And its rstd and dgamma are written in blocks, which may end this far past them.
-[[maybe_unused]] void WriteWithSlack(const Tensor& tensor, const Values& values) {
-  constexpr size_t kSlack = 60;
-  Write(tensor, values);
-  if (!Is310P()) return;
+// And its rstd and dgamma are read and written in blocks, which may end this far past them.
+constexpr size_t kSlack = 60;
+
+[[maybe_unused]] uint8_t* RequireSlack(const Tensor& tensor) {
+  if (!Is310P()) return nullptr;
   uint8_t* bytes = Resolve(tensor.data, Bytes(tensor) + kSlack);
-  if (!bytes) return Violation("rstd or dgamma has no room after it");
-  std::memset(bytes + Bytes(tensor), 0xee, kSlack);
+  if (!bytes) Violation("rstd or dgamma has no room after it");
+  return bytes;
+}
+
+[[maybe_unused]] void WriteWithSlack(const Tensor& tensor, const Values& values) {
+  Write(tensor, values);
+  if (uint8_t* bytes = RequireSlack(tensor)) std::memset(bytes + Bytes(tensor), 0xee, kSlack);
 }
 
 using Tensors = std::initializer_list<const Tensor*>;
@@ -173,10 +199,10 @@ int aclnnDeepNormGetWorkspaceSize(const Tensor* x, const Tensor* gx, const Tenso
     Values h = Read(gx), means(rows), rstds(rows);
     for (size_t r = 0; r < rows; ++r) {
       double* row = &h[r * d];
-      double variance = 0;
+      double squares = 0;
       for (size_t i = 0; i < d; ++i) means[r] += (row[i] += alpha * xs[r * d + i]) / d;
-      for (size_t i = 0; i < d; ++i) variance += (row[i] - means[r]) * (row[i] - means[r]) / d;
-      rstds[r] = 1 / std::sqrt(variance + epsilon);
+      for (size_t i = 0; i < d; ++i) squares += (row[i] - means[r]) * (row[i] - means[r]);
+      rstds[r] = 1 / std::sqrt(InRange(squares) / d + epsilon);
       for (size_t i = 0; i < d; ++i) row[i] = (row[i] - means[r]) * rstds[r] * scale[i] + shift[i];
     }
     if (!Is310P()) Write(mean, means), Write(rstd, rstds);
@@ -214,7 +240,7 @@ int aclnnDeepNormGradGetWorkspaceSize(const Tensor* dy, const Tensor* x, const T
       double dvar = 0, dmean = 0;
       for (size_t i = 0, at = r * d; i < d; ++i, ++at) {
         c[at] += alpha * xs[at] - means[r];
-        dvar += -0.5 * dys[at] * scale[i] * c[at] * s * s * s;
+        dvar += -0.5 * dys[at] * scale[i] * c[at] * InRange(s * s * s);
         dmean += -dys[at] * scale[i] * s;
         dbetas[i] += dys[at];
         dgammas[i] += dys[at] * c[at] * s;
@@ -251,16 +277,18 @@ int aclnnRmsNormGetWorkspaceSize(const Tensor* x, const Tensor* gamma, double ep
     if (Count(x) == 0) return;
     const Values scale = Read(gamma);
     const size_t rows = Count(rstd), d = scale.size();
-    Values h = Read(x), rstds(rows);
+    Values h = ReadExactly(x), rstds(rows);
     if (Is310P() && !std::all_of(h.begin(), h.end(), [](double v) { return std::isfinite(v); })) {
       Violation("the 310P's RMS forward takes no inf or NaN");
     }
     for (size_t r = 0; r < rows; ++r) {
       double* row = &h[r * d];
-      rstds[r] = 1 / std::sqrt(std::inner_product(row, row + d, row, 0.0) / d + epsilon);
+      rstds[r] = 1 / std::sqrt(InRange(std::inner_product(row, row + d, row, 0.0)) / d + epsilon);
       for (size_t i = 0; i < d; ++i) row[i] *= rstds[r] * scale[i];
     }
     WriteRmsActivation(y, rows, h);
+    // We suspect that on the 310P, a late core can clear what its neighbour has written.
+    if (Is310P() && rows > 1) rstds[rows / 2] = 0;
     if (Global().unwritten != "rrms") WriteWithSlack(rstd, rstds);
   };
   return Plan(__func__, {{kernel, Addresses({x, gamma, y, rstd})}, (16 << 20) + 256},
@@ -280,6 +308,7 @@ int aclnnRmsNormGradGetWorkspaceSize(const Tensor* dy, const Tensor* x, const Te
   if (int status = Validate({x, dy, dx}, {gamma}, {rstd}, {dgamma}, true)) return status;
   const auto kernel = [dy = *dy, x = *x, rstd = *rstd, gamma = *gamma, dx = *dx, dgamma = *dgamma] {
     if (Count(x) == 0) return Write(dgamma, Values(Count(dgamma)));
+    RequireSlack(rstd);
     const Values dys = Read(dy), xs = Read(x), rstds = Read(rstd), scale = Read(gamma);
     const size_t rows = rstds.size(), d = scale.size();
     Values dxs(xs.size()), dgammas(d);

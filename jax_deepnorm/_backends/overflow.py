@@ -1,0 +1,66 @@
+"""Gives NaN for the rows where Ascend's operators would give finite, wrong numbers.
+
+A sum of squares that overflows gives them an rstd of 0. A chip that *saturates*, as the 310P does,
+has no inf or NaN at all: it takes inf for the largest number, and NaN for 0.
+"""
+
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jax_deepnorm._backends.base import Plan
+from jax_deepnorm._op import formulas
+from jax_deepnorm._op.formulas import Axes
+from jax_deepnorm._op.operation import Operation
+from jax_deepnorm._op.signatures import FORWARD, Arrays
+
+_LARGEST, _SMALLEST = float(np.finfo(np.float32).max), float(np.finfo(np.float32).tiny)
+
+
+def _nan_where(is_wrong: Array, array: Array) -> Array:
+    return jnp.where(is_wrong, np.array(np.nan, array.dtype), array)
+
+
+@dataclasses.dataclass(frozen=True)
+class Guarded:
+    kernel: Plan
+    op: Operation
+    may_saturate: bool
+
+    def __call__(self, arrays: Arrays) -> Arrays:
+        guarded = self._forward if self.op.signature is FORWARD else self._backward
+        return guarded(arrays, Axes(arrays, self.op))
+
+    def _forward(self, arrays: Arrays, axes: Axes) -> Arrays:
+        if self.may_saturate and self.op.options.norm == "rms":
+            # That operator must be given no inf or NaN, and its cores may erase each other's rstd.
+            x = arrays["x"]
+            rstd = formulas.statistics(axes.widen(x), self.op, axes)["rstd"]
+            results = self.kernel({**arrays, "x": jnp.where(jnp.isfinite(x), x, 0)})
+        else:  # The 310P's layer norm has its rstd from our CPU kernel, which keeps NaN.
+            results = self.kernel(arrays)
+            rstd = results["rstd"]
+        # The rstd of a sum that stopped at the largest number, with room for its rounding.
+        largest_variance = axes.per_element(jnp.float32(_LARGEST)) + self.op.options.epsilon
+        is_wrong = ~(rstd > 1.001 / jnp.sqrt(largest_variance)) | jnp.isinf(rstd)
+        y = _nan_where(is_wrong, results["y"])
+        return {**results, "y": y, "rstd": _nan_where(is_wrong, rstd)}
+
+    def _backward(self, arrays: Arrays, axes: Axes) -> Arrays:
+        rstd = arrays["rstd"]
+        if self.op.options.norm == "layer":  # That operator forms rstd**3, which may underflow.
+            rstd = _nan_where((rstd > 0) & (rstd < _SMALLEST ** (1 / 3)), rstd)
+        results = dict(self.kernel({**arrays, "rstd": rstd}))
+        if not self.may_saturate:  # A NaN has then reached all that depends on it.
+            return results
+        wrong_dy = ~jnp.isfinite(arrays["dy"])
+        wrong_rows = jnp.isnan(rstd) | wrong_dy.any(axes.features, keepdims=True)
+        is_wrong = {
+            "dx": wrong_rows,
+            "dgx": wrong_rows,
+            "dgamma": (jnp.isnan(rstd) | wrong_dy).any(axes.rows),
+            "dbeta": wrong_dy.any(axes.rows),
+        }
+        return {name: _nan_where(is_wrong[name], result) for name, result in results.items()}
