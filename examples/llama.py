@@ -1,11 +1,10 @@
 """Predicts the next word with SmolLM2: python -m examples.llama "The capital of France is"
 
-It is a Llama-style model, so one call ends each sublayer and normalises for the next.
+It is a Llama-style model, so one call adds attention's output and normalises for the feed-forward.
 The weights come from Hugging Face (270 MB). Needs the "llama" extra.
 """
 
 import argparse
-import functools
 import sys
 from collections.abc import Mapping
 
@@ -23,8 +22,6 @@ LAYERS, HEAD_WIDTH, POSITIONS, ROPE_BASE = 30, 64, 8192, 1e5
 EPSILON = 1e-5
 
 Weights = Mapping[str, Array]  # By their names in the checkpoint.
-
-add_and_norm = functools.partial(deep_norm, alpha=1, epsilon=EPSILON, norm="rms", return_sum=True)
 
 
 def rotated(heads: Array) -> Array:
@@ -48,18 +45,21 @@ def feed_forward(weights: Weights, name: str, y: Array) -> Array:
     return jnp.inner(jax.nn.silu(gate) * up, weights[f"{name}.down_proj.weight"])
 
 
+def layer(weights: Weights, name: str, h: Array) -> Array:
+    y = rms_norm(h, weights[f"{name}.input_layernorm.weight"], epsilon=EPSILON)
+    gx = attention(weights, f"{name}.self_attn", y)
+    gamma = weights[f"{name}.post_attention_layernorm.weight"]
+    y, h = deep_norm(h, gx, gamma, alpha=1, epsilon=EPSILON, norm="rms", return_sum=True)
+    return h + feed_forward(weights, f"{name}.mlp", y)
+
+
 def logits(weights: Weights, tokens: Array) -> Array:
     """For each position of one unpadded text."""
     embedding = weights["model.embed_tokens.weight"]
     h = embedding[tokens]
-    layers = [f"model.layers.{index}" for index in range(LAYERS)]
-    first, *later = (weights[f"{layer}.input_layernorm.weight"] for layer in layers)
-    y = rms_norm(h, first, epsilon=EPSILON)
-    for layer, next_gamma in zip(layers, [*later, weights["model.norm.weight"]], strict=True):
-        branch = attention(weights, f"{layer}.self_attn", y)
-        y, h = add_and_norm(h, branch, weights[f"{layer}.post_attention_layernorm.weight"])
-        y, h = add_and_norm(h, feed_forward(weights, f"{layer}.mlp", y), next_gamma)
-    return jnp.inner(y, embedding)
+    for index in range(LAYERS):
+        h = layer(weights, f"model.layers.{index}", h)
+    return jnp.inner(rms_norm(h, weights["model.norm.weight"], epsilon=EPSILON), embedding)
 
 
 def load_weights() -> Weights:

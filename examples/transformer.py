@@ -1,6 +1,5 @@
 """A byte-level Flax decoder whose residual connection can be swapped, and what trains it."""
 
-from collections.abc import Callable
 from pydoc_data.topics import topics
 from typing import Any, Literal
 
@@ -20,9 +19,6 @@ from jax_deepnorm.linen import DeepNorm, LayerNorm
 # "none" has no normalisation at all.
 Residual = Literal["deepnorm", "post_ln", "pre_ln", "flax", "none"]
 
-# The next sublayer's input and then, only in a pre-norm model, the stream beside it.
-State = tuple[Array, ...]
-
 
 class Layer(nn.Module):
     depth: int
@@ -36,28 +32,40 @@ class Layer(nn.Module):
     def fused(self) -> bool:
         return self.residual not in ("flax", "none")
 
-    def connect(self, name: str, state: State, sublayer: Callable[[Array], Array]) -> State:
-        x, gx, deterministic = state[-1], sublayer(state[0]), not self.has_rng("dropout")
-        deep, pre_norm = self.residual in ("deepnorm", "flax"), self.residual == "pre_ln"
+    @property
+    def deterministic(self) -> bool:
+        return not self.has_rng("dropout")
+
+    def fused_norm(self, name: str, alpha: float, return_sum: bool = False) -> DeepNorm:
+        """It adds the sublayer's last bias, and applies the dropout."""
+        dropout = {"dropout_rate": self.dropout, "deterministic": self.deterministic}
+        options = {"use_branch_bias": True, "save": self.save, "return_sum": return_sum}
+        return DeepNorm(alpha, **dropout, **options, name=name)
+
+    def post_norm(self, name: str, x: Array, gx: Array) -> Array:
+        deep = self.residual in ("deepnorm", "flax")
         alpha = deepnet.decoder_only(self.depth).alpha if deep else 1
         if self.fused:
-            block = {"use_branch_bias": True, "dropout_rate": self.dropout, "save": self.save}
-            norm = DeepNorm(alpha, **block, return_sum=pre_norm, name=name)
-            outputs = norm(x, gx, deterministic=deterministic)
-            return outputs if pre_norm else (outputs,)
-        h = alpha * x + nn.Dropout(self.dropout, deterministic=deterministic)(gx)
-        return (nn.LayerNorm(name=name)(h) if self.residual == "flax" else h,)
+            return self.fused_norm(name, alpha)(x, gx)
+        h = alpha * x + nn.Dropout(self.dropout, deterministic=self.deterministic)(gx)
+        return nn.LayerNorm(name=name)(h) if self.residual == "flax" else h
 
     @nn.compact
-    def __call__(self, state: State) -> tuple[State, None]:
-        width, xavier = state[0].shape[-1], nn.initializers.xavier_normal()
-        mask = nn.make_causal_mask(state[0][..., 0])
-        own_bias = not self.fused  # DeepNorm adds each sublayer's last bias for it.
-        attention = Attention(self.heads, own_bias, xavier, name="attention")
+    def __call__(self, x: Array) -> tuple[Array, None]:
+        width, xavier = x.shape[-1], nn.initializers.xavier_normal()
+        mask, pre_norm = nn.make_causal_mask(x[..., 0]), self.residual == "pre_ln"
+        # A sublayer that ends in a fused norm leaves its last bias to that.
+        attention = Attention(self.heads, not self.fused, xavier, name="attention")
         up = nn.Dense(self.ffn, kernel_init=xavier, name="up")
-        down = nn.Dense(width, own_bias, kernel_init=xavier, name="down")
-        state = self.connect("attention_norm", state, lambda x: attention(x, mask))
-        return self.connect("ffn_norm", state, lambda x: down(nn.relu(up(x)))), None
+        down = nn.Dense(width, pre_norm or not self.fused, kernel_init=xavier, name="down")
+        if pre_norm:
+            gx = attention(LayerNorm(name="attention_norm")(x), mask)
+            y, h = self.fused_norm("ffn_norm", alpha=1, return_sum=True)(x, gx)
+            # This sum is not fused, so that one array goes from layer to layer, and not two.
+            dropout = nn.Dropout(self.dropout, deterministic=self.deterministic)
+            return h + dropout(down(nn.relu(up(y)))), None
+        x = self.post_norm("attention_norm", x, attention(x, mask))
+        return self.post_norm("ffn_norm", x, down(nn.relu(up(x)))), None
 
 
 class Decoder(nn.Module):
@@ -77,10 +85,10 @@ class Decoder(nn.Module):
         split = {"params": True, "dropout": True}
         stack = nn.scan(Layer, variable_axes={"params": 0}, split_rngs=split, length=self.depth)
         fields = self.depth, self.ffn, self.heads, self.residual, self.save, self.dropout
-        # In a pre-norm model, each call normalises for the next sublayer, so the first has its own.
-        state = (LayerNorm(name="first_norm")(x), x) if self.residual == "pre_ln" else (x,)
-        state, _ = stack(*fields, name="layers")(state)
-        return nn.Dense(256, name="logits")(state[0])
+        x, _ = stack(*fields, name="layers")(x)
+        if self.residual == "pre_ln":
+            x = LayerNorm(name="last_norm")(x)
+        return nn.Dense(256, name="logits")(x)
 
 
 def initial_params(model: Decoder, length: int, seed: int = 0) -> Any:

@@ -74,13 +74,13 @@ def test_the_demos_pre_norm_is_the_usual_one():
 
     layer, x = transformer.Layer(1, 16, 2, "pre_ln", "inputs", 0), oracle.inputs((2, 5, 8)).x
     norm = nn.LayerNorm(use_bias=False, use_scale=False).bind({})
-    variables = jax.jit(layer.init)(jax.random.key(0), (norm(x), x))
-    (y, h), _ = harness.run("cpu", layer.apply, variables, (norm(x), x), kernels=["fwd"])
+    variables = jax.jit(layer.init)(jax.random.key(0), x)
+    h, _ = harness.run("cpu", layer.apply, variables, x, kernels=["fwd"])
 
     params, mask = variables["params"], nn.make_causal_mask(x[..., 0])
     x = x + transformer.Attention(2, False).apply({"params": params["attention"]}, norm(x), mask)
     x += nn.relu(norm(x) @ params["up"]["kernel"]) @ params["down"]["kernel"]
-    harness.assert_close((y, h), (norm(x), x))
+    harness.assert_close(h, x)
 
 
 @pytest.mark.slow
@@ -149,8 +149,8 @@ def test_smollm2_matches_pytorch(capsys, monkeypatch):
     weights = llama.load_weights()
     norms = {name: weights[name] for name in expected}
     compiled = harness.compile_with("cpu", function, norms, weights)
-    assert compiled.as_text().count("-> y h rrms") == len(norms) - 1 == 2 * llama.LAYERS
-    assert compiled.as_text().count('"x gamma beta -> y rrms"') == 1
+    assert compiled.as_text().count("-> y h rrms") == llama.LAYERS
+    assert compiled.as_text().count('"x gamma beta -> y rrms"') == llama.LAYERS + 1
     gradients, logits = compiled(norms, weights)
     assert oracle.error(logits, their_logits.detach().numpy()) < 1e-5
     # Thirty layers in float32 cost this much: PyTorch's own float32 run is off by up to 5e-4.
