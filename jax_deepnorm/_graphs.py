@@ -1,5 +1,6 @@
 """Walks and copies a model's tree. In nnx it is a graph: several paths may lead to one object."""
 
+import collections
 import sys
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar, cast
@@ -9,11 +10,13 @@ from jax.tree_util import PyTreeDef
 
 _Tree = TypeVar("_Tree")
 
+_MOST_STEPS = 200_000  # Of a walk, after which it takes no path with two detours or more.
+
 
 class Place(NamedTuple):
     """Where a leaf is stored, whichever path leads there."""
 
-    owner: int  # The id of the nearest nnx object, or 0.
+    owner: int  # The id of the nearest nnx object or Ref, or 0.
     keys: tuple[str, ...]  # From that object.
 
     def of(self, node: object, key: str) -> "Place":
@@ -23,17 +26,21 @@ class Place(NamedTuple):
 _OUTSIDE = Place(0, ())
 
 
+def _is_nnx(node: object, class_name: str) -> bool:
+    nnx = sys.modules.get("flax.nnx")
+    return nnx is not None and isinstance(node, getattr(nnx, class_name))
+
+
 def _is_reference(node: object) -> bool:
     """All else is a value: one array under two keys of a dict is two parameters."""
-    nnx = sys.modules.get("flax.nnx")
-    return nnx is not None and isinstance(node, nnx.Variable | nnx.Pytree)
+    return isinstance(node, jax.Ref) or _is_nnx(node, "Variable") or _is_nnx(node, "Pytree")
 
 
 def _is_leaf(node: object) -> bool:
     """Also a linen `Partitioned` or an `nnx.Variable`, whose field "value" is no part of a path."""
-    if hasattr(type(node), "unbox") or hasattr(type(node), "get_metadata"):
+    if hasattr(type(node), "unbox") or _is_nnx(node, "Variable"):
         return True
-    if (leaf := jax.tree_util.all_leaves([node])) and _is_reference(node):
+    if (leaf := jax.tree_util.all_leaves([node])) and _is_nnx(node, "Pytree"):
         raise TypeError(
             f"{type(node).__name__} is not a pytree, so its arrays cannot be reached. "
             "Pass nnx.state(model), and give the result to nnx.update."
@@ -46,20 +53,76 @@ def _children(node: object) -> tuple[list[tuple[str, object]], PyTreeDef]:
     return [(jax.tree_util.keystr(key, simple=True), child) for key, child in entries], structure
 
 
-def leaves(tree: object) -> Iterator[tuple[str, Place, object]]:
-    """A leaf comes once for each path to it, as keys joined by "/"."""
+class _Edge(NamedTuple):
+    key: str
+    child: Place
+    is_detour: bool  # An earlier edge leads to this child too.
 
-    def walk(
-        node: object, keys: list[str], above: list[Place]
-    ) -> Iterator[tuple[str, Place, object]]:
+
+def _graph(tree: object) -> tuple[dict[Place, list[_Edge]], dict[Place, object]]:
+    """The edges of each node that is no leaf, and each leaf."""
+    edges: dict[Place, list[_Edge]] = {}
+    found: dict[Place, object] = {}
+
+    def visit(node: object, place: Place) -> None:
         if _is_leaf(node):
-            yield "/".join(keys), above[-1], node
+            found[place] = node
             return
+        edges[place] = []
         for key, child in _children(node)[0]:
-            if (place := above[-1].of(child, key)) not in above:  # A module may hold its parent.
-                yield from walk(child, [*keys, key], [*above, place])
+            below = place.of(child, key)
+            is_detour = below in edges or below in found
+            edges[place].append(_Edge(key, below, is_detour))
+            if not is_detour:
+                visit(child, below)
 
-    return walk(tree, [], [_OUTSIDE.of(tree, "")])
+    visit(tree, _OUTSIDE.of(tree, ""))
+    return edges, found
+
+
+def leaves(tree: object) -> Iterator[tuple[str, Place, object]]:
+    """A leaf comes once for each path to it, as keys joined by "/".
+
+    Shared modules inside shared modules can have more paths than could ever be listed. So paths
+    come in the order of their detours, and all those with one detour or none are sure to come.
+    """
+    edges, found = _graph(tree)
+    # Each entry is a path's count of detours, its keys, and the places along it.
+    paths: collections.deque[tuple[int, tuple[str, ...], tuple[Place, ...]]]
+    paths, steps = collections.deque([(0, (), (_OUTSIDE.of(tree, ""),))]), 0
+    while paths:
+        detours, keys, places = paths.popleft()
+        if detours > 1 and steps > _MOST_STEPS:
+            return
+        if (place := places[-1]) in found:
+            yield "/".join(keys), place, found[place]
+        for key, child, is_detour in reversed(edges.get(place, [])):
+            steps += 1
+            if child not in places:  # A module may hold its parent.
+                add = paths.append if is_detour else paths.appendleft
+                add((detours + is_detour, (*keys, key), (*places, child)))
+
+
+def contents(leaf: object) -> Iterator[object]:
+    """The arrays, Refs and other values that a leaf holds, or the leaf itself."""
+    for value in jax.tree.leaves(leaf):
+        if _is_nnx(value, "Variable"):  # A hijax Variable is no pytree.
+            yield from contents(value.get_raw_value())
+        else:
+            yield value
+
+
+def map_contents(change: Callable[[object], object], leaf: object) -> object:
+    """A leaf with changed values. It shares no Variable or Ref with the old one."""
+
+    def changed(value: object) -> object:
+        if isinstance(value, jax.Ref):
+            return jax.new_ref(change(value[...]))
+        if _is_nnx(value, "Variable"):
+            return value.copy(map_contents(change, value.get_raw_value()))  # type: ignore[attr-defined]
+        return change(value)
+
+    return jax.tree.map(changed, leaf)
 
 
 def copy(tree: _Tree, change: Callable[[Place, object], object]) -> _Tree:

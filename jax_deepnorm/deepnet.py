@@ -11,7 +11,7 @@ import numbers
 import re
 import sys
 from collections.abc import Callable, Iterable
-from typing import NamedTuple, ParamSpec, TypeVar
+from typing import NamedTuple, ParamSpec, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,8 @@ __all__ = ["Constants", "decoder_only", "encoder_decoder", "encoder_only", "resc
 
 _Arguments = ParamSpec("_Arguments")
 _Tree = TypeVar("_Tree")
+_Array = jax.Array | np.ndarray | np.generic
+_Pattern = str | re.Pattern[str]
 
 
 class Constants(NamedTuple):
@@ -100,51 +102,76 @@ def scaled(
     return functools.partial(_scaled_values, initializer, gain)
 
 
-def _is_parameter(node: object) -> bool:
+def _is_floating(value: object) -> bool:
     """A module's tree may also hold rates, counters, keys and functions."""
-    return any(
-        isinstance(leaf, jax.Array | np.ndarray | np.generic)
-        and jnp.issubdtype(leaf.dtype, jnp.inexact)
-        for leaf in jax.tree.leaves(node)
-    )
+    has_array = isinstance(value, _Array | jax.Ref) or hasattr(type(value), "__jax_array__")
+    return has_array and jnp.issubdtype(cast(jax.Array, value).dtype, jnp.inexact)
 
 
-def rescale(params: _Tree, gain: _gains.GainLike, patterns: str | Iterable[str]) -> _Tree:
+def _matching_whole_keys(pattern: _Pattern) -> re.Pattern[str]:
+    if not isinstance(getattr(pattern, "pattern", pattern), str):
+        raise TypeError(f"a pattern must be a string, or compiled from one; got {pattern!r}.")
+    try:
+        regex = re.compile(pattern)
+        # Flags such as "(?i)" cannot stand inside a group, and `regex.flags` has them.
+        source = re.sub(r"^(\(\?[aiLmsux]+\))+", "", regex.pattern)
+        if regex.flags & re.VERBOSE:
+            source += "\n"  # Ends a last comment.
+        return re.compile(f"(?:^|/)(?:{source})(?:/|$)", regex.flags)
+    except re.error as error:
+        raise ValueError(f"{pattern!r} is not a regular expression: {error.msg}.") from None
+
+
+def rescale(params: _Tree, gain: _gains.GainLike, patterns: _Pattern | Iterable[_Pattern]) -> _Tree:
     """A copy of `params` in which floating-point arrays at matching paths are multiplied by `gain`.
 
-    A path is an array's keys joined by "/", such as "layers/attention/value/kernel". Rates, keys,
-    functions and partition metadata stay as they are. What nnx modules share, such as a tied
-    embedding or an `Rngs`, their copies share, and it is scaled once.
+    A path is an array's keys joined by "/", such as "layers/attention/value/kernel". Rates,
+    integers, keys, functions and partition metadata stay as they are. An array in a Ref or in an
+    nnx Variable gets a new one. What nnx modules share, such as a tied embedding or an `Rngs`,
+    their copies share, and it is scaled once, if any path to it matches.
+
+    Shared modules inside shared modules can give millions of paths. The patterns then meet each
+    array's first path, every path that enters just one shared module by another way, and as many
+    others as can be listed in about a second.
 
     Args:
         params: Any tree, such as parameters, a model of nnx or Equinox, or an optimizer's updates.
         gain: A number, or an array that broadcasts to each match. It may be traced.
-        patterns: Regular expressions that must match whole keys. "value/kernel" and "layers" match
-            the path above, and "Dense_1" does not match "Dense_10/kernel".
+        patterns: Regular expressions, compiled or not, that must match whole keys. "value/kernel"
+            and "layers" match the path above, and "Dense_1" does not match "Dense_10/kernel".
 
     Raises:
         ValueError: If a pattern matches no array, with a list of paths. So give each matrix a
             pattern of its own: "(value|out)/kernel" would be content with `out` alone.
     """
     factor = _gains.checked(gain)
-    patterns = [patterns] if isinstance(patterns, str) else list(patterns)
+    patterns = [patterns] if isinstance(patterns, str | bytes | re.Pattern) else list(patterns)
     if not patterns:
         raise ValueError("patterns is empty, so nothing would be scaled.")
-    found = [(path, place) for path, place, leaf in _graphs.leaves(params) if _is_parameter(leaf)]
+    found = [
+        (path, place)
+        for path, place, leaf in _graphs.leaves(params)
+        if any(map(_is_floating, _graphs.contents(leaf)))
+    ]
     chosen: dict[_graphs.Place, str] = {}
     for pattern in patterns:
-        try:
-            regex = re.compile(f"(?:^|/)(?:{pattern})(?:/|$)")
-        except re.error as error:
-            raise ValueError(f"{pattern!r} is not a regular expression: {error.msg}.") from None
+        regex = _matching_whole_keys(pattern)
         if not (matches := {place: path for path, place in found if regex.search(path)}):
             shown = ", ".join(path for path, _ in found[:20]) + ", ..." * (len(found) > 20)
             raise ValueError(f"{pattern!r} matches no parameter. The paths are: {shown}")
         chosen |= matches
 
     def change(place: _graphs.Place, leaf: object) -> object:
-        if place in chosen:
-            return _gains.times(leaf, factor, chosen[place])
-        return jax.tree.map(lambda array: array, leaf)  # A new box, since nnx's can be changed.
+        def scale(value: object) -> object:
+            if place not in chosen or not _is_floating(value):
+                return value
+            if not isinstance(value, _Array):
+                raise TypeError(
+                    f"rescale cannot copy the {type(value).__name__} at {chosen[place]}. Pass its "
+                    "array, which for a weight of Keras is weight.value."
+                )
+            return _gains.times(value, factor, chosen[place])
+
+        return _graphs.map_contents(scale, leaf)
 
     return _graphs.copy(params, change)

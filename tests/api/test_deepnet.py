@@ -204,6 +204,86 @@ def test_patterns_match_whole_keys_or_raise():
         deepnet.rescale(params, 2, [])
 
 
+@pytest.mark.parametrize(
+    "patterns",
+    [
+        "(?i)VALUE/KERNEL|other",
+        re.compile("VALUE", re.IGNORECASE),
+        [re.compile("(?i)Value")],
+        "(?x) value / kernel  # A comment.",
+        r"^(v)alue(?!/bias)",
+    ],
+    ids=str,
+)
+def test_a_pattern_is_any_regular_expression(patterns):
+    params = {name: {"kernel": np.ones(1)} for name in ("value", "values")}
+    scaled = deepnet.rescale(params, 2, patterns)
+    assert scaled == {"value": {"kernel": 2}, "values": {"kernel": 1}}
+
+
+@pytest.mark.parametrize(
+    ("patterns", "message"),
+    [([0], "must be a string"), (b"a", "must be a string"), ("a)(?:", "not a regular expression")],
+    ids=str,
+)
+def test_bad_patterns(patterns, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        deepnet.rescale({"a": [np.ones(1)]}, 2, patterns)
+
+
+def test_rescale_copies_refs_and_scales_a_shared_one_once():
+    shared, other = jax.new_ref(jnp.ones(2)), jax.new_ref(jnp.ones(2))
+    scaled = deepnet.rescale({"a": shared, "b": shared, "c": other}, 0.5, "b")
+    assert scaled["a"] is scaled["b"] and scaled["a"][...].tolist() == [0.5, 0.5]
+    scaled["c"][...] += 1
+    assert shared[...].tolist() == other[...].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("kind", [{"ref": True}, {"hijax": True}], ids=str)
+def test_rescale_reaches_each_kind_of_variable(nnx, kind):
+    if "hijax" in kind and jax.__version_info__ < (0, 9):
+        pytest.skip("Flax's hijax Variables need a newer JAX")
+    model = nnx.Dict(up=nnx.Param(jnp.ones(2), **kind, note=1), down=nnx.Param(jnp.ones(2), **kind))
+    scaled = deepnet.rescale(model, 0.5, "up")
+    assert scaled.up[...].tolist() == [0.5, 0.5] and scaled.down[...].tolist() == [1, 1]
+    assert type(scaled.up) is type(model.up) and scaled.up.get_metadata() == model.up.get_metadata()
+    scaled.down[...] += 1
+    assert model.up[...].tolist() == model.down[...].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("gain", [0.5, [0.5, 0.5]], ids=str)
+def test_rescale_leaves_all_else_in_a_variable(nnx, gain):
+    others = {"count": jnp.full(2, 3), "rate": 0.1, "key": KEY}
+    variable = nnx.Variable({"w": jnp.ones(2), **others})
+    scaled = deepnet.rescale({"v": variable}, gain, "v")["v"].get_value()
+    assert scaled["w"].tolist() == [0.5, 0.5]
+    assert all(scaled[name] is value for name, value in others.items())
+
+
+def test_rescale_does_not_pass_over_a_weight_that_it_cannot_copy():
+    import keras
+
+    tree = {"up": {"kernel": np.ones(1)}, "down": {"kernel": keras.Variable(np.ones(1))}}
+    assert deepnet.rescale(tree, 2, "up")["down"]["kernel"] is tree["down"]["kernel"]
+    with pytest.raises(TypeError, match=r"cannot copy the Variable at down/kernel.*weight\.value"):
+        deepnet.rescale(tree, 2, "kernel")
+
+
+@pytest.mark.parametrize(
+    ("depth", "pattern"), [(6, "^b/a/b/b/a/b/w"), (60, "w"), (60, "^(a/){30}b/(a/){29}w")]
+)
+def test_modules_that_share_their_children(nnx, watchdog, depth, pattern):
+    """There are 2**depth paths to each parameter."""
+    model = nnx.Dict(w=nnx.Param(jnp.ones(())), bias=nnx.Param(jnp.ones(())))
+    for _ in range(depth):
+        model = nnx.Dict(a=model, b=model)
+    scaled = deepnet.rescale(model, 0.5, pattern)
+    for _ in range(depth):
+        is_shared, scaled = scaled.a is scaled.b, scaled.a
+        assert is_shared
+    assert (scaled.w[...], scaled.bias[...]) == (0.5, 1)
+
+
 def test_importing_needs_no_framework_and_starts_no_platform():
     script = """
         import sys, jax, jax_deepnorm

@@ -10,6 +10,8 @@ import pytest
 EXPECTED = (
     "set TORCH_NPU_WHEEL to opt in",
     "nnx lags behind this JAX",
+    "Flax's hijax Variables need a newer JAX",
+    "JAX_REMAT3 does not see the names in a JVP rule",
     "JAX cannot batch the sum of a shared parameter's gradient",
     "JAX's own gradients of reduced arrays are wrong",
     "newer versions give the gradient",
