@@ -6,6 +6,7 @@ On an NVIDIA GPU, it also times "cuda" beside "xla", and prints the setting to u
 import importlib.metadata
 import os
 import platform
+import signal
 import sys
 from typing import cast
 
@@ -73,6 +74,13 @@ def _version(package: str) -> str:
 def _main() -> int:
     print(*(f"{name} {_version(name)}," for name in ("jax_deepnorm", "jax", "jaxlib")), end=" ")
     print(f"Python {platform.python_version()}, {platform.system()} {platform.machine()}")
+    try:
+        jax.devices()
+    except Exception as error:  # JAX raises several kinds, and some have no message.
+        setting = f"JAX_PLATFORMS={os.environ.get('JAX_PLATFORMS', '')}"
+        print(f"FAILED: JAX cannot start with {setting}: {error!r}")
+        print("Install the plugin for that platform, or set JAX_PLATFORMS=cpu.")
+        return 1
     rows: list[tuple[str, bool, str]] = list(backends())
     if chosen := os.environ.get(VARIABLE):
         rows.append(("default", True, f"{VARIABLE}={chosen}"))
@@ -90,4 +98,6 @@ def _main() -> int:
 
 
 if __name__ == "__main__":
+    if hasattr(signal, "SIGPIPE"):  # End quietly, as other programs do, when `head` stops reading.
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     sys.exit(_main())

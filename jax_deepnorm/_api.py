@@ -18,7 +18,7 @@ from jax_deepnorm._op.operation import Operation
 from jax_deepnorm._op.options import Norm, Options, Save
 from jax_deepnorm._op.signatures import BACKWARD, FORWARD, Arrays, DType, Signature, compute_dtype
 from jax_deepnorm._rules import jvp, meshes, primitives
-from jax_deepnorm._rules.caching import jitted
+from jax_deepnorm._rules.caching import call_jitted
 
 jvp.register()
 
@@ -203,7 +203,8 @@ def layer_norm(
 ) -> Array:
     """The layer norm of x alone: `(x - mean(x)) / sqrt(var(x) + epsilon) * gamma + beta`.
 
-    The arguments are as in `deep_norm`. The backward keeps x, or y with `save="output"`.
+    The arguments are as in `deep_norm`, except that a gamma or beta with several axes needs
+    `feature_ndim`. The backward keeps x, or y with `save="output"`.
 
     ```python
     import jax
@@ -216,6 +217,7 @@ def layer_norm(
     ```
     """
     arrays = _checks.arrays(x=x) | _checks.given(gamma=gamma, beta=beta)
+    _checks.one_axis_unless_stated(arrays, feature_ndim)
     shared = epsilon, zero_centered_gamma, dtype, feature_ndim, implementation, save, forward_mode
     return _run("layer", arrays, *shared, factors={})["y"]
 
@@ -235,7 +237,8 @@ def rms_norm(
 ) -> Array:
     """The RMS norm of x alone: `x / sqrt(mean(x**2) + epsilon) * gamma + beta`.
 
-    The arguments are as in `deep_norm`. The backward keeps x, or y with `save="output"`.
+    The arguments are as in `deep_norm`, except that a gamma or beta with several axes needs
+    `feature_ndim`. The backward keeps x, or y with `save="output"`.
 
     ```python
     import jax
@@ -244,10 +247,12 @@ def rms_norm(
     from jax_deepnorm import rms_norm
 
     q = jax.random.normal(jax.random.key(0), (2, 10, 4, 16))
-    q = rms_norm(q, jnp.ones(16))  # Each of four heads.
+    shared = rms_norm(q, jnp.ones(16))  # Each of four heads is normalised alone.
+    own = rms_norm(q, jnp.ones((4, 16)), feature_ndim=1)  # The same, with a scale for each head.
     ```
     """
     arrays = _checks.arrays(x=x) | _checks.given(gamma=gamma, beta=beta)
+    _checks.one_axis_unless_stated(arrays, feature_ndim)
     shared = epsilon, zero_centered_gamma, dtype, feature_ndim, implementation, save, forward_mode
     return _run("rms", arrays, *shared, factors={})["y"]
 
@@ -285,9 +290,8 @@ def dropout_mask(
     shape = _checks.mask_shape(shape, feature_ndim)
     if not threshold:
         return jnp.ones(shape, bool)
-    mask = jitted(_dropout_mask, threshold=threshold, shape=shape, feature_ndim=int(feature_ndim))
-    keep: Array = mask(_checks.key_words("key", key))
-    return keep
+    static = {"threshold": threshold, "shape": shape, "feature_ndim": int(feature_ndim)}
+    return call_jitted(_dropout_mask, _checks.key_words("key", key), **static)
 
 
 @_checks.needs_gx(1)
@@ -398,8 +402,7 @@ def _run(
     zero_centered = _checks.flag("zero_centered_gamma", zero_centered_gamma)
     y_dtype = x.dtype if y_dtype is None else y_dtype
     block = _block.Block(options, feature_ndim, wide, y_dtype, zero_centered)
-    outputs: Arrays = jitted(_block.run, block=block)(arrays)
-    return outputs
+    return call_jitted(_block.run, arrays, block=block)
 
 
 def _sort_factors(
@@ -438,11 +441,14 @@ def _run_operator(
     split = meshes.splits_rows(jax.typeof(arrays["x"]), len(features))
     backend = _backends.resolve(implementation, wide, split)
     options = Options(static["alpha"], backend, _checks.epsilon(epsilon, wide))
-    operator = jitted(
-        _operator, signature=signature, options=options, feature_ndim=len(features), wide=wide
+    return call_jitted(
+        _operator,
+        arrays,
+        signature=signature,
+        options=options,
+        feature_ndim=len(features),
+        wide=wide,
     )
-    results: Arrays = operator(arrays)
-    return results
 
 
 def _operator(

@@ -157,6 +157,17 @@ def _count_of_axes(value: object, shape: Sequence[int]) -> int:
     return count
 
 
+def one_axis_unless_stated(arrays: Arrays, stated: int | None) -> None:
+    """A gamma of shape [H, D] is far more often one scale for each head than one norm of both."""
+    if stated is None and (ndim := len(feature_shape(arrays, _BY_FEATURE_NDIM))) > 1:
+        name = "gamma" if "gamma" in arrays else "beta"
+        raise ValueError(
+            f"{name} has the shape {arrays[name].shape}, whose {ndim} axes do not say what to "
+            "normalise. Pass feature_ndim=1 for the last axis alone, as with one scale for each "
+            f"head, or feature_ndim={ndim} for the last {ndim} axes together."
+        )
+
+
 def feature_ndim(arrays: Arrays, stated: int | None) -> int:
     """How many of x's last axes are normalised. Every parameter's shape must go with that."""
     x = arrays["x"]

@@ -12,6 +12,9 @@ from jax.typing import DTypeLike
 # The newest XLA FFI API that the tests have seen load our handlers (jaxlib 0.12.2).
 NEWEST_TESTED_FFI = (0, 6)
 
+# `jax.jit`'s `inline` that leaves no jit in a jaxpr. Where `jax.Inline` exists, True leaves one.
+INLINE_WHILE_TRACING = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
+
 
 class ManualAxes(NamedTuple):
     """What a type says of each `shard_map` axis. Along any other, all devices hold one value."""

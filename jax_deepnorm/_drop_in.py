@@ -1,13 +1,16 @@
 """What the layers that replace a framework's own norm share. Imports none of the frameworks.
 
 Each asks `fused_ndim` whether our kernels can do its call, and otherwise runs its parent's code.
+It keeps that parent under a name of its own, because users may give ours the framework's name.
 """
 
 import functools
 import inspect
 import numbers
 from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -16,6 +19,7 @@ from jax.typing import DTypeLike
 from jax_deepnorm import _api
 
 Axes = int | Sequence[int]
+_Layer = TypeVar("_Layer", bound=type)
 
 _KERNEL_DTYPES = jnp.float32, jnp.bfloat16, jnp.float16
 
@@ -24,6 +28,44 @@ FLAX_ARGUMENTS = frozenset(
     {"epsilon", "dtype", "param_dtype", "use_bias", "use_scale", "bias_init", "scale_init"}
     | {"reduction_axes", "feature_axes", "use_fast_variance"}
 )
+
+
+def _defined_in(function: object) -> str | None:
+    """The module's name. `functools.wraps` overwrites `__module__`, but not the globals."""
+    return getattr(function, "__globals__", {}).get("__name__")
+
+
+# Of the decorators that frameworks put on their own calls: linen's, and Equinox's named scope.
+_DECORATORS_MODULES = "flax.linen.module", _defined_in(jax.named_scope("any")(lambda: None))
+
+
+def _is_patched(call: object, parent: type) -> bool:
+    """Whether any of this call's code comes from outside its framework."""
+    if wrapped := getattr(call, "__wrapped__", None):
+        return _defined_in(call) not in _DECORATORS_MODULES or _is_patched(wrapped, parent)
+    return _defined_in(call) != parent.__module__
+
+
+def follows_patches(method: str) -> Callable[[_Layer], _Layer]:
+    """Makes a layer run its parent's `method` while a tool, such as qwix, has replaced that.
+
+    This decorates the class, so that it comes before linen's wrapper, as the patch itself does.
+    """
+
+    def decorate(layer_class: _Layer) -> _Layer:
+        (parent,), own = layer_class.__bases__, getattr(layer_class, method)
+
+        @functools.wraps(own)
+        def call(*args: object, **kwargs: object) -> object:
+            inherited = getattr(parent, method)
+            if inherited is not call and _is_patched(inherited, parent):
+                return inherited(*args, **kwargs)
+            return own(*args, **kwargs)
+
+        setattr(layer_class, method, call)
+        return layer_class
+
+    return decorate
 
 
 @functools.cache
@@ -76,13 +118,18 @@ def normalise(
     dtype: DTypeLike | None,
 ) -> Array:
     """`parameters` are the scale and perhaps a bias. With no `dtype` they promote y."""
+    given = [each for each in parameters if each is not None]
     if dtype is None:
-        dtype = jnp.result_type(x, *(each for each in parameters if each is not None))
-    parameters = [  # A linen layer is handed whatever a checkpoint holds.
-        each.astype(jnp.float32) if each is not None and each.dtype.kind in "iub" else each
-        for each in parameters
-    ]
-    function = _api.rms_norm if norm == "rms" else _api.layer_norm
-    return function(
-        x, *parameters, epsilon=epsilon, dtype=dtype, feature_ndim=feature_ndim, forward_mode=True
+        dtype = jnp.result_type(x, *given)
+    function = functools.partial(
+        _api.rms_norm if norm == "rms" else _api.layer_norm,
+        epsilon=epsilon,
+        feature_ndim=feature_ndim,
+        forward_mode=True,
     )
+    if all(each.dtype in _KERNEL_DTYPES for each in given):
+        return function(x, *parameters, dtype=dtype)
+    # A linen layer is handed whatever a checkpoint holds: integers, float64 or complex numbers.
+    y, (scale, bias) = function(x, dtype=jnp.float32), parameters
+    y = y if scale is None else y * scale
+    return (y if bias is None else y + bias).astype(dtype)

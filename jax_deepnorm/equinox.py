@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import equinox as eqx
 import jax
@@ -16,6 +16,7 @@ from jax_deepnorm._api import Implementation, Norm, Save
 
 __all__ = ["DeepNorm", "LayerNorm", "RMSNorm"]
 
+_EquinoxLayerNorm, _EquinoxRMSNorm = eqx.nn.LayerNorm, eqx.nn.RMSNorm
 _NO_STATE = object()
 
 
@@ -29,7 +30,7 @@ class DeepNorm(eqx.Module):
 
     Args:
         shape: That of x's last axes, which are normalised.
-        dtype: That of the parameters. y and h have x's.
+        dtype: That of the parameters.
         alpha: A number is static, and an array becomes the leaf `learned_alpha`.
         use_branch_bias: Adds the leaf `branch_bias`, which starts at zero, in place of the last
             Linear's own.
@@ -38,6 +39,8 @@ class DeepNorm(eqx.Module):
         inference: True turns dropout off. `eqx.nn.inference_mode` sets it.
         forward_mode: On by default here, because it makes a `vmap` over tokens about as quick as
             one call on the batch.
+        output_dtype: y's dtype, which is `deep_norm`'s `dtype`. `None` means x's, which h always
+            has.
     """
 
     weight: Array | None
@@ -56,6 +59,7 @@ class DeepNorm(eqx.Module):
     implementation: Implementation | None = eqx.field(static=True)
     save: Save = eqx.field(static=True)
     forward_mode: bool = eqx.field(static=True)
+    output_dtype: DTypeLike | None = eqx.field(static=True)
 
     def __init__(
         self,
@@ -75,6 +79,7 @@ class DeepNorm(eqx.Module):
         implementation: Implementation | None = None,
         save: Save = "inputs",
         forward_mode: bool = True,
+        output_dtype: DTypeLike | None = None,
     ) -> None:
         _checks.modes(norm, return_sum, save)
         self.use_weight = _checks.flag("use_weight", use_weight)
@@ -99,6 +104,11 @@ class DeepNorm(eqx.Module):
         self.norm = norm
         self.implementation = implementation
         self.save = save
+        self.output_dtype = None if output_dtype is None else _checks.output_dtype(output_dtype)
+
+    def __setstate__(self, state: Mapping[str, object]) -> None:
+        """A pickle may be older than `output_dtype`."""
+        vars(self).update({"output_dtype": None, **state})
 
     @_checks.needs_gx(2)
     def __call__(
@@ -129,7 +139,9 @@ class DeepNorm(eqx.Module):
             lambda: _required(key),
         )
         parameters = _layers.Parameters(self.shape, alpha, self.weight, self.bias, self.branch_bias)
-        return _layers.apply(self, x, gx, parameters, branch_scale, rate_and_key, self.eps)
+        return _layers.apply(
+            self, x, gx, parameters, branch_scale, rate_and_key, self.eps, self.output_dtype
+        )
 
 
 def _required(key: Array | None) -> Array:
@@ -141,22 +153,24 @@ def _required(key: Array | None) -> Array:
     return key
 
 
+@_drop_in.follows_patches("__call__")
 class LayerNorm(eqx.nn.LayerNorm):
     """`eqx.nn.LayerNorm` on our kernels, with the same arguments, leaves and output dtype."""
 
     def __call__(  # type: ignore[override]
         self, x: Array, state: object = _NO_STATE, *, key: Array | None = None
     ) -> Array | tuple[Array, object]:
-        return _call(self, eqx.nn.LayerNorm, "layer", x, state)
+        return _call(self, _EquinoxLayerNorm, "layer", x, state)
 
 
+@_drop_in.follows_patches("__call__")
 class RMSNorm(eqx.nn.RMSNorm):
     """`eqx.nn.RMSNorm` on our kernels, with the same arguments, leaves and output dtype."""
 
     def __call__(  # type: ignore[override]
         self, x: Array, state: object = _NO_STATE, *, key: Array | None = None
     ) -> Array | tuple[Array, object]:
-        return _call(self, eqx.nn.RMSNorm, "rms", x, state)
+        return _call(self, _EquinoxRMSNorm, "rms", x, state)
 
 
 def _call(

@@ -23,6 +23,7 @@ __all__ = ["DeepNorm", "LayerNormalization", "RMSNormalization"]
 _Identifier = str | Mapping[str, object] | Callable[..., object]
 _Shape = Sequence[int | None]
 
+_KerasLayerNorm, _KerasRMSNorm = keras.layers.LayerNormalization, keras.layers.RMSNormalization
 _NUMBERS_AND_FLAGS = (
     *("axis", "epsilon", "center", "scale", "alpha", "trainable_alpha", "use_branch_bias"),
     *("dropout_rate", "seed", "norm", "zero_centered_gamma", "return_sum", "implementation"),
@@ -212,26 +213,26 @@ def _normalised_shape(axis: int | Sequence[int], shape: tuple[int | None, ...]) 
 
 
 @keras.saving.register_keras_serializable("jax_deepnorm")
+@_drop_in.follows_patches("call")
 class LayerNormalization(keras.layers.LayerNormalization):
     """Keras's layer on our kernels, with the same arguments, weights, name and output dtype."""
 
     def call(self, inputs: Array) -> Array:
         followed = {*_WEIGHT_ARGUMENTS, "axis", "epsilon", "center", "scale"}
         y = None
-        if not self.rms_scaling and _drop_in.sets_only(
-            self, keras.layers.LayerNormalization, followed
-        ):
+        if not self.rms_scaling and _drop_in.sets_only(self, _KerasLayerNorm, followed):
             y = _fused(self, "layer", inputs, self.compute_dtype, self.gamma, self.beta)
         return super().call(inputs) if y is None else y
 
 
 @keras.saving.register_keras_serializable("jax_deepnorm")
+@_drop_in.follows_patches("call")
 class RMSNormalization(keras.layers.RMSNormalization):
     """Keras's layer on our kernels, with the same arguments, weights, name and output dtype."""
 
     def call(self, x: Array) -> Array:
         y = None
-        if _drop_in.sets_only(self, keras.layers.RMSNormalization, ("axis", "epsilon")):
+        if _drop_in.sets_only(self, _KerasRMSNorm, ("axis", "epsilon")):
             y = _fused(self, "rms", x, x.dtype, self.scale)
         return super().call(x) if y is None else y
 

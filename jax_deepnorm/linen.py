@@ -15,6 +15,8 @@ from jax_deepnorm._api import Implementation, Norm, Save
 
 __all__ = ["DeepNorm", "LayerNorm", "RMSNorm"]
 
+_FlaxLayerNorm, _FlaxRMSNorm = nn.LayerNorm, nn.RMSNorm
+
 
 class DeepNorm(nn.Module):
     """`deep_norm` over the last axis, in place of a Dropout, the residual sum and a LayerNorm.
@@ -102,20 +104,22 @@ class DeepNorm(nn.Module):
         )
 
 
+@_drop_in.follows_patches("__call__")
 class LayerNorm(nn.LayerNorm):
     """`nn.LayerNorm` on our kernels, with the same fields, parameters, name and output dtype."""
 
     @nn.compact
     def __call__(self, x: Array, *, mask: Array | None = None) -> Array:
-        return _call(self, nn.LayerNorm, "layer", x, mask)
+        return _call(self, _FlaxLayerNorm, "layer", x, mask)
 
 
+@_drop_in.follows_patches("__call__")
 class RMSNorm(nn.RMSNorm):
     """`nn.RMSNorm` on our kernels, with the same fields, parameters, name and output dtype."""
 
     @nn.compact
     def __call__(self, x: Array, *, mask: Array | None = None) -> Array:
-        return _call(self, nn.RMSNorm, "rms", x, mask)
+        return _call(self, _FlaxRMSNorm, "rms", x, mask)
 
 
 def _call(

@@ -17,6 +17,7 @@ from jax_deepnorm._api import Implementation, Norm, Save
 
 __all__ = ["DeepNorm", "LayerNorm", "RMSNorm"]
 
+_FlaxLayerNorm, _FlaxRMSNorm = nnx.LayerNorm, nnx.RMSNorm
 _OWN_ARGUMENTS = {"num_features", "promote_dtype", "rngs", "scale_metadata", "bias_metadata"}
 
 
@@ -169,6 +170,7 @@ class DeepNorm(nnx.Module):
         return stream() if isinstance(stream, nnx.RngStream) else stream
 
 
+@_drop_in.follows_patches("__call__")
 class LayerNorm(nnx.LayerNorm):
     """`nnx.LayerNorm` on our kernels, with the same arguments, state and output dtype.
 
@@ -176,15 +178,16 @@ class LayerNorm(nnx.LayerNorm):
     """
 
     def __call__(self, x: Array, *, mask: Array | None = None) -> Array:
-        y = _fused(self, nnx.LayerNorm, "layer", x, mask, self.scale, self.bias)
+        y = _fused(self, _FlaxLayerNorm, "layer", x, mask, self.scale, self.bias)
         return super().__call__(x, mask=mask) if y is None else y
 
 
+@_drop_in.follows_patches("__call__")
 class RMSNorm(nnx.RMSNorm):
     """`nnx.RMSNorm` on our kernels, with the same arguments, state and output dtype."""
 
     def __call__(self, x: Array, mask: Array | None = None) -> Array:
-        y = _fused(self, nnx.RMSNorm, "rms", x, mask, self.scale)
+        y = _fused(self, _FlaxRMSNorm, "rms", x, mask, self.scale)
         return super().__call__(x, mask=mask) if y is None else y
 
 

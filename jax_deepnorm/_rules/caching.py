@@ -2,13 +2,27 @@
 
 import functools
 from collections.abc import Callable, Hashable
+from typing import TypeVar, cast
 
 import jax
 
+from jax_deepnorm import _compat
+
 MOST_PROGRAMS = 128
+
+_Result = TypeVar("_Result")
+
+
+def call_jitted(function: Callable[..., _Result], *args: object, **static: Hashable) -> _Result:
+    """`function(*args, **static)`. Eagerly it is one dispatch, and a trace gets its operations."""
+    leaves, structure = jax.tree.flatten(args)
+    types = structure, *map(jax.typeof, leaves)
+    return cast(_Result, _jitted(function, types, **static)(*args))
 
 
 @functools.lru_cache(maxsize=MOST_PROGRAMS)
-def jitted(function: Callable[..., object], **static: Hashable) -> jax.stages.Wrapped:
-    """An eager call of this is one dispatch, and inside a trace it leaves no mark."""
-    return jax.jit(functools.partial(function, **static), inline=True)
+def _jitted(
+    function: Callable[..., object], _types: Hashable, **static: Hashable
+) -> jax.stages.Wrapped:
+    """A jit keeps a program for every shape that it meets, so each set of types gets its own."""
+    return jax.jit(functools.partial(function, **static), inline=_compat.INLINE_WHILE_TRACING)

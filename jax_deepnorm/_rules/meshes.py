@@ -100,17 +100,22 @@ class Layout:
         return PartitionSpec(*rows, *features)
 
     def broadcastable(self, array: Array) -> Array:
-        """`array`, which broadcasts to x, split along the axes that it has in full."""
+        """`array`, which broadcasts to x, split along the axes that it has in full.
+
+        An axis of size 1 is never split, because JAX could not transpose a squeeze of it.
+        """
         if (mesh := explicit_mesh(map(jax.typeof, (self.x, array)))) is None:
             return array
-        splits = zip(self._spec(Role.ACTIVATION), array.shape, self.x.shape, strict=True)
-        spec = PartitionSpec(*(axes if n == full else None for axes, n, full in splits))
+        splits = zip(self._spec(Role.ACTIVATION), array.shape, strict=True)
+        spec = PartitionSpec(*(None if size == 1 else axes for axes, size in splits))
         return _reshard(array, mesh, spec)
 
     def broadcast(self, array: Array, shape: tuple[int, ...]) -> Array:
         """Both have x's rank. Each device makes its own part, so that no gradient is gathered."""
-        if array.shape == shape or explicit_mesh(map(jax.typeof, (self.x, array))) is None:
+        if explicit_mesh(map(jax.typeof, (self.x, array))) is None:
             return jnp.broadcast_to(array, shape)
+        if array.shape == shape:
+            return self.broadcastable(array)
         factors = map(self.broadcastable, (array, jnp.ones(shape, array.dtype)))
         return jnp.multiply(*vary_alike(list(factors)))
 

@@ -17,7 +17,7 @@ from jax.interpreters import batching
 from jax_deepnorm._op.operation import Operation
 from jax_deepnorm._op.signatures import SIGNATURES, Arrays, Role, Signature, by_name, names
 from jax_deepnorm._rules import meshes
-from jax_deepnorm._rules.caching import jitted
+from jax_deepnorm._rules.caching import call_jitted
 
 
 def bind(op: Operation, arrays: Arrays) -> dict[str, Array]:
@@ -43,7 +43,7 @@ def _eager(primitive: Primitive, *operands: Array, op: Operation) -> Sequence[Ar
     # With jit disabled, or on finding a NaN or inf, the jitted call would come straight back here.
     # And jnp.isinf holds an inf of its own.
     with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
-        results: Sequence[Array] = jitted(primitive.bind, op=op)(*operands)
+        results: Sequence[Array] = call_jitted(primitive.bind, *operands, op=op)
         for kind, test in checks:
             if any(test(result).any() for result in results):
                 raise FloatingPointError(f"invalid value ({kind}) encountered in {primitive.name}")

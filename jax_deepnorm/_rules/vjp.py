@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Mapping
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
@@ -53,8 +54,13 @@ def _forward(
     differentiated, and that array takes the place of any residual that goes unread.
     """
     known = reverse.forward(op, {name: primal.value for name, primal in primals.items()})
-    read = gradients.kept(op, [name for name, primal in primals.items() if primal.perturbed])
-    is_differentiated = [int(primals[name].perturbed) for name, _ in dtypes]
+    differentiated = [  # JAX may call an integer operand perturbed, such as dropout's key.
+        name
+        for name, dtype in dtypes
+        if primals[name].perturbed and jnp.issubdtype(dtype, jnp.floating)
+    ]
+    read = gradients.kept(op, differentiated)
+    is_differentiated = [int(name in differentiated) for name, _ in dtypes]
     empty = jax.lax.full((0, *is_differentiated), 0, np.float32)
     saved = {name: known[name] if name in read else empty for name in gradients.kept(op, primals)}
     return _outputs_among(op, known), (saved, empty)

@@ -247,10 +247,10 @@ def test_the_environment_variable_counts_as_naming():
 
 
 @pytest.mark.slow
-def test_an_alpha_that_changes_on_each_step():
-    """A JAX scalar compiles once. Python numbers compile each time, and old programs are freed."""
+def test_an_alpha_or_a_shape_that_changes_on_each_step():
+    """A JAX scalar compiles once. Python numbers and shapes do each time, and old programs go."""
     script = """
-        import gc, jax, jax.numpy as jnp
+        import gc, jax, jax.numpy as jnp, numpy as np
         from jax_deepnorm import deep_norm
         from jax_deepnorm._rules.caching import MOST_PROGRAMS
 
@@ -265,5 +265,20 @@ def test_an_alpha_that_changes_on_each_step():
         assert programs(scalars) == once
         assert programs(range(5)) == once + 5
         assert programs(range(MOST_PROGRAMS + 20)) < once + MOST_PROGRAMS + 5
+        for rows in range(3, MOST_PROGRAMS + 20):
+            x = np.ones((rows, 8), np.float32)
+            deep_norm(jax.device_put(x), jax.device_put(x), alpha=2)
+        assert programs([]) < once + MOST_PROGRAMS + 5
     """
     harness.python(script, JAX_DISABLE_MOST_OPTIMIZATIONS=1)
+
+
+def test_a_traced_call_leaves_no_jit_of_its_own():
+    def primitives(function):
+        return {each.primitive.name for each in jax.make_jaxpr(function)(jnp.ones((2, 8))).eqns}
+
+    def norm(x):
+        return deep_norm(x, x, alpha=2, forward_mode=True)
+
+    assert primitives(jax.jit(norm)) == {"jit"}
+    assert "deep_norm_fwd" in primitives(norm) and "jit" not in primitives(norm)

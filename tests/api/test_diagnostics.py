@@ -1,12 +1,17 @@
 """`python -m jax_deepnorm`, and extensions that are missing or do not match jaxlib."""
 
+import os
 import re
+import signal
+import subprocess
+import sys
 
 import jax
 import pytest
 
 from jax_deepnorm._ffi import modules
 from tests.support import harness, stand_ins
+from tests.support.builds import ROOT
 
 
 def test_the_report(cann):
@@ -50,7 +55,7 @@ def posing(handler, ffi_version):
 def test_the_report_fails_if_a_backend_is_wrong(tmp_path):
     environment = with_extension(tmp_path, posing("dropped", (0, 2)))
     output = harness.python("-m", "jax_deepnorm", returncode=1, **environment)
-    assert re.search("cpu +FAILED +y has a relative error", output)
+    assert re.search("cpu +FAILED +mean has a relative error", output)
 
 
 @pytest.mark.parametrize("fault", ["missing", "mismatched"])
@@ -92,3 +97,17 @@ def test_an_untested_jaxlib_gets_the_kernels_at_first_use(tmp_path):
         oracle.assert_within(results, oracle.solve(case, harness.ALPHA))
     """
     harness.python(script, tmp_path)
+
+
+def test_the_report_names_a_platform_that_is_missing():
+    output = harness.python("-m", "jax_deepnorm", returncode=1, JAX_PLATFORMS="cuda")
+    assert "JAX cannot start with JAX_PLATFORMS=cuda" in output and "Traceback" not in output
+
+
+def test_the_report_ends_quietly_when_nobody_reads_it():
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "jax_deepnorm"]
+    done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, cwd=ROOT, text=True)
+    os.close(writer)
+    assert done.returncode == -signal.SIGPIPE and "BrokenPipe" not in done.stderr

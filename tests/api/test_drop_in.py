@@ -348,6 +348,12 @@ def test_under_x64_only_a_float64_x_leaves_the_kernels():
         np.testing.assert_array_equal(layer(wide), eqx.nn.LayerNorm(24)(wide))
 
 
-def test_linen_takes_integer_parameters():
-    variables = {"params": {"scale": np.arange(24, dtype=np.int32)}}
-    harness.assert_close(*(m.RMSNorm().apply(variables, X) for m in (jax_deepnorm.linen, nn)))
+@pytest.mark.parametrize("dtype", [np.int32, np.complex64, np.float64])
+@pytest.mark.parametrize("name", NAMES)
+def test_linen_takes_whatever_parameters_its_parent_does(name, dtype):
+    values = np.arange(24) * (1 + 2j if dtype is np.complex64 else 1)
+    variables = {"params": {"scale": values.astype(dtype), "bias": values[::-1].astype(dtype)}}
+    with jax.enable_x64(dtype is np.float64):
+        ours, theirs = (getattr(library, name)().apply for library in (jax_deepnorm.linen, nn))
+        y = harness.run("cpu", ours, variables, X, kernels=["fwd"])
+        np.testing.assert_allclose(y, theirs(variables, X), atol=2e-4, strict=True)

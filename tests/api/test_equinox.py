@@ -1,5 +1,7 @@
 """The Equinox layer, beside Equinox's own LayerNorm, RMSNorm and Dropout."""
 
+import re
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -112,6 +114,17 @@ def test_every_option_reaches_the_operation(fields, backend):
     block.assert_within(jax.device_get(results), jax.device_get(CASE), dy, **fields)
     kept = jax.tree.leaves(jax.vjp(lambda x: DeepNorm(64, alpha=2, **fields)(x, GX), X)[1])
     assert sum(leaf.shape == X.shape for leaf in kept) == (2 if backend == "xla" else 1)
+
+
+@pytest.mark.parametrize("dtype", [BF16, "bfloat16", jnp.bfloat16], ids=repr)
+def test_output_dtype_is_written_by_the_kernel(dtype):
+    layer = DeepNorm(64, alpha=1, return_sum=True, output_dtype=dtype)
+    compiled = harness.compile_with("cpu", lambda x, gx: layer(x, gx), X, GX, kernels=["fwd"])
+    assert re.search(r"= \(bf16\[.* custom-call\(", compiled.as_text())
+    y, h = DeepNorm(64, alpha=1, return_sum=True)(X, GX)
+    assert_close(compiled(X, GX), (y.astype(BF16), h), 0)
+    with pytest.raises(TypeError, match="must be a floating-point type"):
+        DeepNorm(64, alpha=1, output_dtype=int)
 
 
 def test_inference_as_in_dropout():

@@ -169,7 +169,11 @@ def test_an_equinox_pickle_and_its_file_of_leaves():
     layers = [pickle.loads(fixture("equinox_layer.pickle"))]
     layers.append(eqx.tree_deserialise_leaves(FIXTURES / "equinox_layer.eqx", like))
     for layer in layers:
-        harness.assert_close(layer(case["x"], case["gx"], case["dropout_key"]), block.plain(case))
+        for call in (layer, eqx.filter_jit(layer)):
+            y = call(case["x"], case["gx"], case["dropout_key"])
+            harness.assert_close(y, block.plain(case))
+    assert layers[0].output_dtype is None
+    assert jax.tree.structure(layers[0]) == jax.tree.structure(layers[1])
 
 
 def test_a_keras_model():

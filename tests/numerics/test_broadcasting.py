@@ -93,10 +93,22 @@ X = oracle.inputs(SHAPE).x
     "norm", [layer_norm, rms_norm, lambda x, **p: deep_norm(x, x, alpha=1, **p)]
 )
 def test_a_parameter_that_does_not_tell_the_axes_asks_for_them(norm, name):
-    with pytest.raises(ValueError, match=rf"{name} has x's whole shape \(3, 1, 72\).*ndim=1.*=3"):
+    with pytest.raises(ValueError, match=rf"{name} has .* shape \(3, 1, 72\).*ndim=1.*=3"):
         norm(X[:, :1], **{name: X[:, :1]})
     with pytest.raises(ValueError, match=rf"got \(3, 1, 72\).*broadcast {name}, pass feature_ndim"):
         norm(X, **{name: X[:, :1]})
+
+
+@pytest.mark.parametrize("name", ["gamma", "beta"])
+@pytest.mark.parametrize("norm", [layer_norm, rms_norm])
+def test_a_parameter_for_each_head_is_not_taken_for_one_norm_of_all_heads(norm, name):
+    q, parameter = oracle.inputs((2, 5, 4, 16)).x, oracle.inputs((4, 16)).gx
+    with pytest.raises(ValueError, match=rf"{name} has the shape \(4, 16\).*ndim=1.*ndim=2"):
+        norm(q, **{name: parameter})
+    heads = [norm(q[:, :, head], **{name: parameter[head]}) for head in range(4)]
+    harness.assert_close(norm(q, **{name: parameter}, feature_ndim=1), np.stack(heads, 2))
+    together = norm(q.reshape(2, 5, 64), **{name: parameter.ravel()}).reshape(q.shape)
+    harness.assert_close(norm(q, **{name: parameter}, feature_ndim=2), together)
 
 
 def test_all_of_x_can_still_be_one_row():

@@ -46,7 +46,7 @@ def test_ordinary_inputs(implementation, shape, dtype, options):
 
 
 def test_several_feature_axes(implementation):
-    check(implementation, *inputs((6, 5, 7), features=(5, 7)))
+    check(implementation, *inputs((6, 5, 7), features=(5, 7)), feature_ndim=2)
 
 
 @own_kernels

@@ -14,7 +14,7 @@ from jax_deepnorm._op.operation import Operation
 from jax_deepnorm._op.options import Options
 from jax_deepnorm._op.signatures import FORWARD
 from jax_deepnorm._rules import primitives
-from tests.support import harness, oracle
+from tests.support import block, harness, oracle
 from tests.support.harness import MODES, with_gradients
 from tests.support.implementations import on
 from tests.support.meshes import by_rows, make_mesh, put, unsharded
@@ -199,3 +199,27 @@ def test_old_jax_refuses_gradients_of_reduced_arrays(explicit):
     x = put(explicit, [CASE.x], REDUCED["activations"][:1])[0]
     with pytest.raises(TypeError, match=r"Upgrade to jax 0\.9"):
         jax.vjp(lambda x: harness.ours(None)(x, x), x)
+
+
+@pytest.mark.parametrize(
+    ("shape", "spec", "arrays"),
+    [
+        ((1, 8, 16), P("one", "four"), {"alpha": ()}),
+        ((1, 8, 16), P("one", "four"), block.ADA_LN),
+        ((8, 1, 16), P("four", "one"), block.ADA_LN),
+        ((8, 1, 16), P("four", "one"), block.GATED),
+        ((4, 1, 8, 16), P("four", "one"), block.ADA_LN),
+    ],
+    ids=str,
+)
+def test_an_explicit_mesh_may_split_an_axis_of_size_one(implementation, shape, spec, arrays):
+    case, dy = block.inputs(shape, arrays)
+    kinds = (AxisType.Explicit,) * 2
+    with jax.set_mesh(jax.make_mesh((1, 4), ("one", "four"), kinds, devices=jax.devices()[:4])):
+
+        def split(array):  # Along each axis that it has in full.
+            axes = zip(spec, array.shape, shape, strict=False) if array.ndim == len(shape) else ()
+            return jax.device_put(array, P(*(a if n == full else None for a, n, full in axes)))
+
+        results = block.run(implementation, *jax.tree.map(split, (case, dy)), feature_ndim=1)
+    block.assert_within(results, case, dy, feature_ndim=1)

@@ -16,6 +16,19 @@ LAYERS = 3
 CASE = {"x": SHARED["x"], "w": np.random.default_rng(0).random((LAYERS, 2, 24, 24), "f") / 8}
 
 BOTH_MODES = pytest.mark.parametrize("forward_mode", [False, True])
+MODES_WITH_NAMES = pytest.mark.parametrize(
+    "forward_mode",
+    [
+        False,
+        pytest.param(
+            True,
+            marks=pytest.mark.skipif(
+                jax.config.values.get("jax_remat3", False),
+                reason="JAX_REMAT3 does not see the names in a JVP rule",
+            ),
+        ),
+    ],
+)
 
 
 def stack(norm, names):
@@ -39,7 +52,7 @@ def work(norm, names):
     return text.count('target="jax_deepnorm_cpu_fwd'), text.count(" dot(")
 
 
-@BOTH_MODES
+@MODES_WITH_NAMES
 @pytest.mark.parametrize(
     ("options", "needed", "arrays"),
     [
@@ -66,7 +79,7 @@ def test_the_saved_results_give_the_right_gradients(implementation, forward_mode
     harness.assert_close(found, jax.jit(with_gradients(stack(block.plain, ())))(CASE, DY), bound)
 
 
-@BOTH_MODES
+@MODES_WITH_NAMES
 @harness.SAVES
 def test_a_learned_gate_finds_gx_saved(save, forward_mode):
     ours = block.ours("cpu", forward_mode=forward_mode, save=save)
