@@ -230,6 +230,39 @@ def test_extreme_scales_in_bfloat16(implementation, factor, epsilon):
 
 
 @own_kernels
+@pytest.mark.parametrize(
+    ("norm", "dtype", "x_scale", "name", "scale"),
+    [
+        ("layer", BF16, 1e-15, "dy", 1e-24),  # dy*x underflows,
+        ("rms", BF16, 1e-15, "gamma", 1e-24),
+        ("layer", BF16, 1e15, "gamma", 1e25),  # or overflows.
+        ("rms", BF16, 1e15, "dy", 1e25),
+        ("layer", F32, 1e15, "y", 1e-24),  # rstd*gamma underflows,
+        ("rms", F32, 1e15, "y", 1e-24),
+        ("layer", F32, 1e-15, "y", 1e25),  # or overflows.
+        ("rms", BF16, 1e-15, "y", 1e25),
+    ],
+    ids=str,
+)
+def test_scales_whose_product_is_out_of_range(implementation, norm, dtype, x_scale, name, scale):
+    """All arguments and results are normal numbers, so a formula must not form that product."""
+    case = scaled(oracle.inputs((67, 64), dtype), x_scale)
+    factors = {"gamma": scale, "beta": scale, "dy": 1 / scale} if name == "y" else {name: scale}
+    arrays = case._asdict()
+    case = case._replace(
+        **{
+            n: (arrays[n].astype(F32) * factor).astype(arrays[n].dtype)
+            for n, factor in factors.items()
+        }
+    )
+    function = harness.with_gradients(harness.ours(implementation, epsilon=0, norm=norm))
+    values = harness.run(implementation, function, *case)
+    results = dict(zip(("y", "dx", "dgx", "dgamma", "dbeta"), values, strict=True))
+    references = oracle.solve(case, ALPHA, 0, norm=norm)
+    oracle.assert_within(results, references, harness.bounds(implementation, by_grad=True))
+
+
+@own_kernels
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
 @pytest.mark.parametrize("column", [0, 517])
 def test_one_outlier(implementation, column, dtype):

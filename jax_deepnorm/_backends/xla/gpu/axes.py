@@ -1,5 +1,7 @@
 """The steps that all of the GPU's formulas take in their own way."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,21 +10,22 @@ from jax import Array
 from jax_deepnorm._backends.xla.gpu.runs import Runs
 from jax_deepnorm._op.formulas import Axes
 from jax_deepnorm._op.operation import Operation, Typed
+from jax_deepnorm._op.signatures import Arrays
 
 
 class GpuAxes(Axes):
-    def __init__(self, arrays: Typed, op: Operation, runs: Runs | None, is_sharded: bool) -> None:
+    def __init__(self, arrays: Typed, op: Operation, runs: Runs | None = None) -> None:
         super().__init__(arrays, op)
-        self.runs, self.is_sharded, stream = runs, is_sharded, arrays[op.signature.stream]
+        self.runs, stream = runs, arrays[op.signature.stream]
         self.has_plain_rows = len(self.features) == 1 and isinstance(self.width, int)
         # XLA fuses a chain of row sums if there are several rows, and one fits in registers.
         self.fits_one_kernel = (
             self.has_plain_rows and self.width <= 2**14 and stream.size != self.width
         )
-        # That spares the forward a pass. In float32, it is cheaper still to store h in that pass.
-        # The RMS norm of x alone gains nothing.
-        gains = op.has_branch or op.options.norm == "layer"
-        self.recomputes_statistics = stream.dtype.itemsize == 2 and self.fits_one_kernel and gains
+        # If the backward finds the statistics again, the forward is one kernel and not two. That
+        # pays in 16 bits, except for the RMS norm of x alone, whose forward does little.
+        pays = stream.dtype.itemsize == 2 and (op.has_branch or op.options.norm == "layer")
+        self.recomputes_statistics = pays and self.fits_one_kernel
 
     def widen(self, array: Array) -> Array:
         """For bfloat16, one instruction in place of several. XLA would not fuse a shift by 16."""
@@ -36,3 +39,6 @@ class GpuAxes(Axes):
             return super().over_rows(terms)
         sums = jax.lax.optimization_barrier(self.runs.sums(terms, self.summed))
         return self.runs.total(sums, self.summed)
+
+
+Strategy = Callable[[Arrays, Operation, GpuAxes], Arrays]  # From a call's operands to its results.

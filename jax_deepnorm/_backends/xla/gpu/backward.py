@@ -1,18 +1,90 @@
-"""The GPU's backward: one kernel for the sums along rows, and one for the sums across them.
+"""The GPU's backward. `choose` picks one of the four strategies that follow it.
 
-Either may store dgx. Both ways move the same bytes, except where other sums can share the second.
+Each has two passes: one for the sums along each row, which dh needs, and one for the sums over
+rows, which are the parameters' gradients. n is the normalised h, and t is dy*gamma.
 """
 
 from jax import Array
 from jax.lax import optimization_barrier
 
-from jax_deepnorm._backends.xla.gpu import moments, packed_mask
-from jax_deepnorm._backends.xla.gpu.axes import GpuAxes
-from jax_deepnorm._backends.xla.gpu.runs import Runs
+from jax_deepnorm._backends.xla.gpu import moments
+from jax_deepnorm._backends.xla.gpu.axes import GpuAxes, Strategy
 from jax_deepnorm._op import formulas
 from jax_deepnorm._op.gradients import dgx_is_dh
 from jax_deepnorm._op.operation import Operation
 from jax_deepnorm._op.signatures import BACKWARD, Arrays, Element
+
+
+def choose(op: Operation, axes: GpuAxes, is_sharded: bool) -> Strategy:
+    if _recomputes_statistics(op, axes):
+        return statistics_again_then_dh
+    if dh_fits_one_kernel(op, axes) and not is_sharded:
+        return dh_in_one_kernel
+    if dh_fits_one_kernel(op, axes) and axes.runs:
+        return dh_in_one_kernel_on_several_cards
+    return row_means_then_dh
+
+
+def row_means_then_dh(arrays: Arrays, op: Operation, axes: GpuAxes) -> Arrays:
+    """The first pass finds the means of t and t*n. The second makes dh, and sums over rows."""
+    n = formulas.normalised_again(arrays, op, axes)
+    means = moments.means(formulas.row_terms(formulas.weighted(arrays, axes), n, op), axes)
+    dh = formulas.through_the_norm(n, {**arrays, **means}, axes)
+    return _gradients(dh, n, arrays, op, axes)
+
+
+def statistics_again_then_dh(arrays: Arrays, op: Operation, axes: GpuAxes) -> Arrays:
+    """The same, but the first pass also finds the mean and rstd, which the forward left out."""
+
+    def h(x: Array) -> Array:  # A plain cast is safe, since a barrier hides how x was rounded.
+        return formulas.residual_sum({**arrays, "x": x.astype(axes.dtype)}, op, axes)
+
+    x = optimization_barrier(arrays["x"])
+    statistics = moments.statistics(h(x), op, axes, formulas.weighted(arrays, axes))
+    # To XLA, x is now another array. So the second pass reads it again, and h is not stored.
+    x, statistics = optimization_barrier((x, statistics))
+    n = formulas.normalised(h(x), statistics)
+    dh = formulas.through_the_norm(n, {**arrays, **statistics}, axes)
+    return _gradients(dh, n, arrays, op, axes)
+
+
+def dh_in_one_kernel(arrays: Arrays, op: Operation, axes: GpuAxes) -> Arrays:
+    """The first pass makes dh, in a chain of sums that XLA fuses. The second sums over rows."""
+    n = formulas.normalised_again(arrays, op, axes)
+    found = _gradients(_dh_by_a_chain(n, arrays, op, axes), n, arrays, op, axes)
+    if stores_dgx_alone(op) and op.uses("dbeta"):
+        # dx is part of the layer below's dy. This keeps XLA from joining that layer's dbeta to the
+        # sublayer's own sum of dgx.
+        return {**found, "dx": dx_from_dgx(optimization_barrier(found["dgx"]), arrays, op, axes)}
+    return found
+
+
+def dh_in_one_kernel_on_several_cards(arrays: Arrays, op: Operation, axes: GpuAxes) -> Arrays:
+    """The same, but each card must take its own sums over rows before the next layer starts.
+
+    XLA would put off the sums of all layers until their one all-reduce, and so hold every dy.
+    """
+    assert axes.runs
+    n = formulas.normalised_again(arrays, op, axes)
+    found = formulas.through_the_sum(_dh_by_a_chain(n, arrays, op, axes), arrays, op, axes)
+    terms = _parameter_terms(n, arrays, op, axes)
+    partial = {name: axes.runs.sums(term, axes.summed) for name, term in terms.items()}
+    stored = "dgx" if op.has_branch else "dx"
+    found[stored], partial = optimization_barrier((found[stored], partial))
+    sums = {name: axes.runs.total(each, axes.summed) for name, each in partial.items()}
+    return _with_dx_and_dgx_stored(found, arrays, op, axes) | sums
+
+
+def dh_fits_one_kernel(op: Operation, axes: GpuAxes) -> bool:
+    """That kernel has one result, so every other gradient must follow from that one array."""
+    if not axes.fits_one_kernel or _recomputes_statistics(op, axes):
+        return False
+    if op.uses("dalpha", "row_key", "branch_scale"):
+        return False
+    if op.uses("dbranch_bias") and op.dtype(Element.BRANCH).itemsize == 2:
+        return False  # Its terms would have been rounded.
+    one_result = op.options.return_sum or stores_dgx_alone(op) or not op.has_branch
+    return one_result and not _sublayer_shares_the_second_pass(op, axes)
 
 
 def stores_dgx_alone(op: Operation) -> bool:
@@ -27,89 +99,48 @@ def dx_from_dgx(dgx: Array, arrays: Arrays, op: Operation, axes: formulas.Axes) 
     return (formulas.alpha(arrays, op, axes) * dgx.astype(axes.dtype)).astype(dgx.dtype)
 
 
-def _with_statistics_again(arrays: Arrays, op: Operation, axes: GpuAxes) -> tuple[Array, Arrays]:
-    """n, and the arrays with all that the second pass needs to know of each row."""
-
-    def h(x: Array) -> Array:  # Past a barrier, a plain cast is safe.
-        return formulas.residual_sum({**arrays, "x": x.astype(axes.dtype)}, op, axes)
-
-    # XLA takes x for a new array after each barrier, and reads it again rather than store h.
-    x = optimization_barrier(arrays["x"])
-    rows = moments.statistics(h(x), op, axes, formulas.weighted(arrays, axes))
-    x, rows = optimization_barrier((x, rows))
-    return formulas.normalised(h(x), rows), {**arrays, **rows}
-
-
-def _with_row_means(arrays: Arrays, op: Operation, axes: GpuAxes) -> tuple[Array, Arrays]:
-    """The same, from the forward's statistics."""
-    n = formulas.normalised_again(arrays, op, axes)
-    terms = formulas.row_terms(formulas.weighted(arrays, axes), n, op)
-    return n, {**arrays, **moments.means(terms, axes)}
-
-
-def _dh_in_one_kernel(n: Array, arrays: Arrays, op: Operation, axes: GpuAxes) -> Array:
-    t = formulas.weighted(arrays, axes)
-    centred, tn = t if op.options.norm == "rms" else t - axes.mean(t), t * n
-    mean_tn = 0 * tn + axes.mean(tn)  # The sum must go back to the array that it came from.
-    return arrays["rstd"].astype(axes.dtype) * (centred - n * mean_tn)
-
-
-def _shares_a_kernel(op: Operation, axes: GpuAxes) -> bool:
-    """Whether XLA may add the sum of dgx, for the sublayer's bias, to our sums over rows.
-
-    That saves a pass. It cannot with runs, and in a plain post-norm it would then store dx too.
-    """
-    return not axes.runs and (op.options.return_sum or not stores_dgx_alone(op))
-
-
 def _recomputes_statistics(op: Operation, axes: GpuAxes) -> bool:
     return op.signature is BACKWARD and op.hints.follows_forward and axes.recomputes_statistics
 
 
-def dh_may_be_one_kernel(op: Operation, axes: GpuAxes) -> bool:
-    """That kernel has one result, so a sum of dh must read it back, and needs it unrounded."""
-    if not axes.fits_one_kernel or op.uses("dalpha", "row_key", "branch_scale"):
-        return False
-    if op.uses("dbranch_bias") and op.dtype(Element.BRANCH).itemsize == 2:
-        return False
-    one_result = op.options.return_sum or stores_dgx_alone(op) or not op.has_branch
-    return one_result and not _shares_a_kernel(op, axes) and not _recomputes_statistics(op, axes)
+def _sublayer_shares_the_second_pass(op: Operation, axes: GpuAxes) -> bool:
+    """Whether to let XLA join the sublayer's bias gradient, a sum of dgx, to our sums over rows.
+
+    That saves a pass. It cannot be done with runs, and in a post-norm it would store dx after all.
+    """
+    return not axes.runs and (op.options.return_sum or not stores_dgx_alone(op))
 
 
-def _with_sums_first(
-    stored: Array, terms: Arrays, runs: Runs, axes: GpuAxes
-) -> tuple[Array, dict[str, Array]]:
-    """Left alone, XLA puts off every layer's sums until their one all-reduce, and holds each dy."""
-    sums = {name: runs.sums(term, axes.summed) for name, term in terms.items()}
-    stored, sums = optimization_barrier((stored, sums))
-    return stored, {name: runs.total(each, axes.summed) for name, each in sums.items()}
+def _dh_by_a_chain(n: Array, arrays: Arrays, op: Operation, axes: GpuAxes) -> Array:
+    t = formulas.weighted(arrays, axes)
+    centred = t if op.options.norm == "rms" else t - axes.mean(t)
+    tn = t * n
+    mean_tn = 0 * tn + axes.mean(tn)  # XLA fuses a sum only if it meets its own terms again.
+    return arrays["rstd"].astype(axes.dtype) * (centred - n * mean_tn)
 
 
-def backward(arrays: Arrays, op: Operation, axes: GpuAxes) -> Arrays:
-    arrays = packed_mask.added_to(arrays, op, axes)
-    if one_kernel := dh_may_be_one_kernel(op, axes) and bool(axes.runs or not axes.is_sharded):
-        n = formulas.normalised_again(arrays, op, axes)
-        dh = _dh_in_one_kernel(n, arrays, op, axes)
-    else:
-        again = _recomputes_statistics(op, axes)
-        n, arrays = (_with_statistics_again if again else _with_row_means)(arrays, op, axes)
-        dh = formulas.through_the_norm(n, arrays, axes)
+def _parameter_terms(n: Array, arrays: Arrays, op: Operation, axes: GpuAxes) -> dict[str, Array]:
+    terms = formulas.parameter_terms(n, arrays, axes)
+    return {name: term for name, term in terms.items() if op.uses(name)}
+
+
+def _gradients(dh: Array, n: Array, arrays: Arrays, op: Operation, axes: GpuAxes) -> Arrays:
     found = formulas.through_the_sum(dh, arrays, op, axes)
-    terms = {k: term for k, term in formulas.parameter_terms(n, arrays, axes).items() if op.uses(k)}
-    stored = "dgx" if op.has_branch else "dx"
-    if one_kernel and axes.runs and axes.is_sharded:
-        found[stored], sums = _with_sums_first(found[stored], terms, axes.runs, axes)
-    else:
-        sums = {name: axes.over_rows(term) for name, term in terms.items()}
+    terms = _parameter_terms(n, arrays, op, axes)
+    sums = {name: axes.over_rows(term) for name, term in terms.items()}
+    return _with_dx_and_dgx_stored(found, arrays, op, axes) | sums
 
-    alone = stores_dgx_alone(op)
-    if op.has_branch and not _shares_a_kernel(op, axes) and (alone or not op.uses("dbranch_bias")):
-        found["dgx"] = optimization_barrier(found["dgx"])
-    if alone:
-        # Or the sublayer's sum stores dx, on too few blocks, or takes in the next layer's dbeta.
-        apart = axes.runs or (one_kernel and op.uses("dbeta"))
-        dgx = optimization_barrier(found["dgx"]) if apart else found["dgx"]
-        found["dx"] = dx_from_dgx(dgx, arrays, op, axes)
-    elif op.has_extras and found["dx"].itemsize == 2:  # Or XLA stores it in float32.
-        found["dx"] = optimization_barrier(found["dx"])
-    return found | sums
+
+def _with_dx_and_dgx_stored(
+    found: dict[str, Array], arrays: Arrays, op: Operation, axes: GpuAxes
+) -> dict[str, Array]:
+    """A barrier makes our kernel store the array, so that those who read it do not remake it."""
+    dx, dgx = found["dx"], found["dgx"]
+    if op.has_branch and not _sublayer_shares_the_second_pass(op, axes):
+        dgx = optimization_barrier(dgx)
+    if stores_dgx_alone(op):
+        # With few rows, XLA 0.10 would store dx from the sublayer's sum, which fills few blocks.
+        dx = dx_from_dgx(optimization_barrier(dgx) if axes.runs else dgx, arrays, op, axes)
+    elif op.has_extras and dx.itemsize == 2:  # Otherwise XLA would store dx in float32.
+        dx = optimization_barrier(dx)
+    return found | {"dx": dx, "dgx": dgx}

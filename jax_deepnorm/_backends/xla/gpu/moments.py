@@ -17,6 +17,11 @@ _Terms = tuple[Array, ...]
 # One thread would merge a shorter row alone, and the mean's roundings would pile up.
 NARROWEST_TREE = 32
 
+# The backward needs the sum of t*h before it knows rstd, and that product can underflow or overflow
+# where t*n would not. So it is summed twice, with h scaled up and scaled down. Either scale is safe
+# for any h whose square is a float32.
+_SCALE = 2.0**63
+
 
 def _fold(merge: Callable[[_Terms, _Terms], _Terms], terms: _Terms, axes: Axes) -> _Terms:
     """Reduces the rows of several arrays in one pass. XLA picks the order, and starts from 0."""
@@ -29,7 +34,7 @@ def _merge(a: _Terms, b: _Terms) -> _Terms:
     """Joins two parts of a row by Chan's update, which does not cancel.
 
     A part is its count, its mean and its sum of squared deviations; then, if there is a t, the
-    mean of t and the sum of the products of both deviations.
+    mean of t and the sum of the products of both deviations, scaled up and scaled down.
     """
     (count_a, mean_a, squares_a, *t_a), (count_b, mean_b, squares_b, *t_b) = a, b
     count = count_a + count_b
@@ -41,13 +46,43 @@ def _merge(a: _Terms, b: _Terms) -> _Terms:
     merged = count, mean_a + step, squares_a + squares_b + weighted * gap
     if not t_a:
         return merged
-    t_gap = t_b[0] - t_a[0]
-    return *merged, t_a[0] + t_gap * share, t_a[1] + t_b[1] + weighted * t_gap
+    (mean_t_a, up_a, down_a), (mean_t_b, up_b, down_b) = t_a, t_b
+    t_gap = mean_t_b - mean_t_a
+    up = up_a + up_b + weighted * _SCALE * t_gap
+    down = down_a + down_b + weighted / _SCALE * t_gap
+    return *merged, mean_t_a + t_gap * share, up, down
+
+
+def _mean_tn(up: Array, down: Array, rstd: Array) -> Array:
+    """From the two scaled means of t*h. The larger serves unless it has overflowed."""
+    from_up, from_down = up * rstd / _SCALE, down * rstd * _SCALE
+    return jnp.where(jnp.isfinite(from_up), from_up, from_down)
 
 
 def means(terms: Arrays, axes: Axes) -> dict[str, Array]:
     totals = _fold(lambda a, b: tuple(map(jnp.add, a, b)), tuple(terms.values()), axes)
     return dict(zip(terms, map(axes.per_element, totals), strict=True))
+
+
+def _rms_statistics(h: Array, t: Array | None, epsilon: float, axes: Axes) -> dict[str, Array]:
+    products = {} if t is None else {"up": h * _SCALE * t, "down": h / _SCALE * t}
+    found = means({"squares": h * h} | products, axes)
+    rstd = reciprocal_root(found["squares"] + epsilon)
+    if t is None:
+        return {"rstd": rstd}
+    return {"rstd": rstd, "mean_tn": _mean_tn(found["up"], found["down"], rstd)}
+
+
+def _layer_statistics(h: Array, t: Array | None, epsilon: float, axes: Axes) -> dict[str, Array]:
+    zero = jnp.zeros_like(h)
+    terms = (zero + 1, h, zero) + (() if t is None else (t, zero, zero))
+    _, mean, squares, *of_t = _fold(_merge, terms, axes)
+    rstd = reciprocal_root(axes.per_element(squares) + epsilon)
+    if t is None:
+        return {"mean": mean, "rstd": rstd}
+    mean_t, up, down = of_t
+    mean_tn = _mean_tn(axes.per_element(up), axes.per_element(down), rstd)
+    return {"mean": mean, "rstd": rstd, "mean_t": mean_t, "mean_tn": mean_tn}
 
 
 def statistics(h: Array, op: Operation, axes: Axes, t: Array | None = None) -> dict[str, Array]:
@@ -56,13 +91,5 @@ def statistics(h: Array, op: Operation, axes: Axes, t: Array | None = None) -> d
         rows = formulas.statistics(h, op, axes)
         n = formulas.normalised(h, rows)
         return rows if t is None else rows | means(formulas.row_terms(t, n, op), axes)
-    if op.options.norm == "rms":
-        found = means({"hh": h * h} | ({} if t is None else {"th": t * h}), axes)
-        rstd = reciprocal_root(found["hh"] + op.options.epsilon)
-        return {"rstd": rstd} | ({} if t is None else {"mean_tn": found["th"] * rstd})
-    zero = jnp.zeros_like(h)
-    terms = (zero + 1, h, zero) + (() if t is None else (t, zero))
-    _, mean, squares, *of_t = _fold(_merge, terms, axes)
-    rstd = reciprocal_root(axes.per_element(squares) + op.options.epsilon)
-    of_dy = {"mean_t": of_t[0], "mean_tn": axes.per_element(of_t[1]) * rstd} if of_t else {}
-    return {"mean": mean, "rstd": rstd} | of_dy
+    in_one_pass = _rms_statistics if op.options.norm == "rms" else _layer_statistics
+    return in_one_pass(h, t, op.options.epsilon, axes)
