@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 MKDOCS ?= build
 H100 := build/h100
+# The newest JAX needs Python 3.12 or later.
+NEWEST_PYTHON ?= $(shell prefix=$$(pyenv prefix $$(pyenv latest 3 2>/dev/null) 2>/dev/null) && echo $$prefix/bin/python || echo $(PYTHON))
 RUN := $(VENV)/bin/python -m
 NATIVE_SOURCES := pyproject.toml CMakeLists.txt $(shell find xla_ffi -type f)
 CXX_FILES = $(shell find xla_ffi tests benchmarks -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
@@ -56,12 +58,10 @@ chart: $(VENV)/installed-bench  ## Draws the README's chart from the last runs o
 
 bench-gpu-bytes: h100-environment
 	$(H100)/bin/python -m benchmarks.gpu_shapes
-	$(H100)/bin/python -m benchmarks.gpu_shapes --forms LayerNorm RMSNorm adaLN \
-	  --modes Training Inference --shapes 8,197,768 4,1024,1024 16,1024,1024 32,577,768
 	$(H100)/bin/python -m benchmarks.gpu_bytes $(ARGS)
 	$(H100)/bin/python -m benchmarks.compile_time --target h100
 
-cuda-kernels: h100-environment  ## Checks their registers, accesses and geometry, with no card.
+cuda-kernels: h100-environment  ## Checks their spills, barriers and accesses, with no card.
 	$(H100)/bin/python -m benchmarks.cuda_kernels $(ARGS)
 
 notebooks: $(VENV)/installed-dev  ## Runs them at full size, and stores their outputs.
@@ -69,7 +69,7 @@ notebooks: $(VENV)/installed-dev  ## Runs them at full size, and stores their ou
 
 # Apart from $(VENV), because JAX looks for a card wherever its CUDA plugin is installed.
 h100-environment:
-	@$(MAKE) --silent $(H100)/installed-h100 VENV=$(H100) \
+	@$(MAKE) --silent $(H100)/installed-h100 VENV=$(H100) PYTHON=$(NEWEST_PYTHON) \
 	  PIP_ARGS="-C cmake.define.JAX_DEEPNORM_CUDA=ON $(PIP_ARGS)"
 
 $(VENV)/bin/python:

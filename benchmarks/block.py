@@ -41,7 +41,7 @@ def jax_timers(case: oracle.Inputs) -> dict[str, timing.Timer]:
     results, timers["ours"] = prepare(block.ours("cpu", RATE, alpha=ALPHA), key)
     words = jax.random.key_data(key).tolist()
     block.assert_within(results, arrays | {"dropout_key": words}, dy, rate=RATE)
-    timers["ours, bare"] = jax_contenders.timers("ours", case, "cpu")["both"]
+    timers["ours, bare"] = jax_contenders.timers("ours", case)["both"]
     for name, kind in FLAX.items():
         results, timers[name] = prepare(flax_block, jax.random.key(0, impl=kind))
         cases.check_block_peer(results["y"], results["dx"], results["dgx"], case)

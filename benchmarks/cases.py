@@ -20,9 +20,6 @@ MAIN_SHAPES = {
 }
 CPU_SHAPES = MAIN_SHAPES | {"one row": (1, 768), "odd": (2048, 1001), "very wide": (4, 2**20)}
 
-# 2^26 elements: one array is several times any GPU's L2 cache.
-GPU_SHAPES = {f"width {w}": (2**26 // w, w) for w in (128, 512, 768, 1024, 2048, 4096, 8192)}
-
 DTYPES = {"float32": oracle.F32, "bfloat16": oracle.BF16, "float16": oracle.F16}
 
 # How many activation arrays each pass must move: x, gx and y; dy, x, gx, dx and dgx.

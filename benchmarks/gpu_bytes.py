@@ -48,4 +48,4 @@ def cells(case: models.Case, norms: list[str]) -> list[str]:
 
 if __name__ == "__main__":
     jax.config.update("jax_platforms", "cpu")
-    models.report(__doc__, cells)
+    models.report(models.parser(__doc__).parse_args(), cells)

@@ -1,10 +1,11 @@
-"""The default beside Flax at many sizes, compiled for an H100: python -m benchmarks.gpu_shapes
+"""The default beside Flax and plain jnp, compiled for an H100: python -m benchmarks.gpu_shapes
 
-A cell is XLA's estimate of the time outside the matrix products, and then the bytes moved, both as
-shares of Flax's. A time that is over its target is in bold.
+It prints XLA's estimate of the time outside the matrix products, and the bytes moved, for each
+case. Then it prints the manual's tables, which have the range of each.
 """
 
 import argparse
+import collections
 import itertools
 import math
 import multiprocessing
@@ -16,63 +17,75 @@ from benchmarks.models import BIAS, BLOCK, INFERENCE, TRAINING, Case
 
 jax.config.update("jax_platforms", "cpu")
 
-FORMS = ("layer", "pre-rms")
-# The stream's shape, the axis that eight cards share, and the modes.
+# The stream's shape, and the axis that eight cards share.
 SIZES = [
-    ((1, 1024, 768), None, (TRAINING, BLOCK, INFERENCE)),
-    ((8, 197, 768), None, (TRAINING,)),
-    ((4, 1024, 1024), None, (TRAINING, BIAS, BLOCK)),
-    ((2, 1000, 4096), None, (TRAINING, BLOCK)),
-    ((1, 2048, 8192), None, (TRAINING,)),
-    ((32, 1024, 1024), 0, (TRAINING,)),
-    ((2, 8192, 2048), 1, (TRAINING,)),
-    ((6, 1000, 1024), None, (TRAINING,)),
-    ((16, 1024, 1024), None, (TRAINING, BIAS, BLOCK)),
-    ((32, 577, 768), None, (TRAINING, INFERENCE)),
-    ((16, 2048, 8192), None, (TRAINING, BLOCK, INFERENCE)),
+    ((4, 1024, 1024), None),
+    ((2, 1000, 4096), None),
+    ((16, 1024, 1024), None),
+    ((128, 2048, 4096), 0),
 ]
+# The manual's name for a call, its form, and its mode of training.
+CALLS = {
+    "Post-norm": ("layer", TRAINING),
+    "Post-norm, with a bias": ("layer", BIAS),
+    "Post-norm, with a bias and dropout": ("layer", BLOCK),
+    "RMS post-norm": ("rms", TRAINING),
+    "RMS pre-norm": ("pre-rms", TRAINING),
+    "RMS pre-norm, with a bias and dropout": ("pre-rms", BLOCK),
+    "`LayerNorm`, by one import": ("LayerNorm", TRAINING),
+    "`RMSNorm`, by one import": ("RMSNorm", TRAINING),
+    "adaLN with its gate": (models.ADA_LN, TRAINING),
+}
+FEW_ROWS, MORE_ROWS = "Training, up to 4,096 rows on a card", "Training, more rows"
+RATIOS = "Estimate over Flax's", "Estimate over jnp's", "Bytes over Flax's", "Bytes over jnp's"
 
 
-def rows_on_a_card(case: Case) -> int:
-    return math.prod(case.shape[:-1]) // (1 if case.split is None else gpu_bytes.CARDS)
+def cases(form: str, training: str) -> list[Case]:
+    modes = [training, INFERENCE] if training == TRAINING else [training]
+    return [
+        Case("stack", dtypes, form, mode, shape, models.LAYERS["stack"], split)
+        for mode, (shape, split), dtypes in itertools.product(modes, SIZES, models.DTYPES)
+    ]
 
 
-def target(case: Case) -> float:
+def column(case: Case) -> str:
     if case.mode == INFERENCE:
-        return 1.0
-    return 0.7 if rows_on_a_card(case) <= 4096 else 1.1
+        return INFERENCE
+    cards = 1 if case.split is None else gpu_bytes.CARDS
+    return FEW_ROWS if math.prod(case.shape[:-1]) // cards <= 4096 else MORE_ROWS
 
 
-def cell(case: Case) -> str:
-    norms = "default", models.FLAX
-    ours, flax = (gpu_bytes.microseconds(case, norm) for norm in norms)
-    ours_moved, flax_moved = (gpu_bytes.count(case, norm)[0] for norm in norms)
-    mark = "**" * (round(ours / flax, 2) > target(case))
-    return f"{mark}{ours / flax:.2f}{mark} / {ours_moved / flax_moved:.2f}"
+def ratios(case: Case) -> list[float]:
+    norms = "default", models.FLAX, models.PLAIN
+    times = [gpu_bytes.microseconds(case, norm) for norm in norms]
+    moved = [gpu_bytes.count(case, norm)[0] for norm in norms]
+    return [ours / theirs for ours, *others in (times, moved) for theirs in others]
 
 
-def label(case: Case) -> str:
-    split = "" if case.split is None else f", {('batch', 'sequence')[case.split]} split"
-    return f"{list(case.shape)}{split}"
+def span(values: list[float]) -> str:
+    ends = dict.fromkeys(f"{end:.1f}" for end in sorted(values)[:1] + sorted(values)[-1:])
+    return " to ".join(ends)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--modes", nargs="+", choices=models.MODES, default=models.MODES)
-    parser.add_argument("--forms", nargs="+", choices=models.EVERY_FORM, default=FORMS)
-    parser.add_argument("--shapes", nargs="+", help="some of them, such as 4,1024,1024")
-    options = parser.parse_args()
-    sizes = [s for s in SIZES if not options.shapes or ",".join(map(str, s[0])) in options.shapes]
-    columns = list(itertools.product(options.forms, models.DTYPES))
+    parser.add_argument("--forms", nargs="+", choices=models.EVERY_FORM, default=models.EVERY_FORM)
+    forms = parser.parse_args().forms
+    calls = {name: cases(form, mode) for name, (form, mode) in CALLS.items() if form in forms}
+    found = collections.defaultdict(list)
+    print(f"jax {jax.__version__}\n")
+    print(printing.table(["Call", "Use", "Shape", "dtype", *RATIOS], []))
     with multiprocessing.get_context("spawn").Pool() as pool:
-        for mode in options.modes:
-            rows = []
-            for shape, split, _ in (size for size in sizes if mode in size[2]):
-                layers = models.LAYERS["stack"]
-                cases = [Case("stack", d, form, mode, shape, layers, split) for form, d in columns]
-                rows.append([label(cases[0]), rows_on_a_card(cases[0]), *pool.map(cell, cases, 1)])
-            header = [mode, "Rows on a card", *(", ".join(column) for column in columns)]
-            print(f"\n{printing.table(header, rows)}", flush=True)
+        for name, each in calls.items():
+            for case, values in zip(each, pool.imap(ratios, each), strict=True):
+                cells = [name, column(case), list(case.shape), case.dtypes]
+                print(printing.row([*cells, *(f"{value:.2f}" for value in values)]), flush=True)
+                for ratio, value in zip(RATIOS, values, strict=True):
+                    found[ratio, name, column(case)].append(value)
+    columns = FEW_ROWS, MORE_ROWS, INFERENCE
+    for ratio in RATIOS:
+        rows = [[name, *(span(found[ratio, name, use]) for use in columns)] for name in calls]
+        print(f"\n{printing.table([ratio, *columns], rows)}")
 
 
 if __name__ == "__main__":

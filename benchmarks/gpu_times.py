@@ -1,19 +1,31 @@
 """Times the models whose bytes gpu_bytes counts, on a real card: python -m benchmarks.gpu_times
 
-A cell is Flax's time in ms, or the ratio to it.
+A step of training is the gradient and Adam's update.
 """
 
 import jax
+import optax
+from jax import Array
 
-from benchmarks import models
+from benchmarks import models, rehearsal
 from jax_deepnorm._trial import timing
 
 
 def timer(case: models.Case, norm: str) -> timing.Timer:
     x = jax.random.normal(jax.random.key(1), case.stream.shape, case.stream.dtype)
-    key, step = jax.random.key(0), jax.jit(case.step(norm))
-    variables = jax.jit(case.model(norm).init)(key, x[:, :1])
-    return timing.timer(lambda: step(variables, x, key), jax.block_until_ready)
+    key, optimizer = jax.random.key(0), optax.adam(1e-4)
+    variables = jax.jit(case.model(norm).init)(key, x[:1, :1])
+    state = optimizer.init(variables)
+
+    @jax.jit
+    def step(variables: models.Variables, state: optax.OptState, x: Array, key: Array) -> object:
+        found = case.step(norm)(variables, x, key)
+        if case.mode == models.INFERENCE:
+            return found
+        updates, state = optimizer.update(found, state)
+        return optax.apply_updates(variables, updates), state
+
+    return timing.timer(lambda: step(variables, state, x, key), jax.block_until_ready)
 
 
 def cells(case: models.Case, norms: list[str]) -> list[str]:
@@ -23,5 +35,6 @@ def cells(case: models.Case, norms: list[str]) -> list[str]:
 
 
 if __name__ == "__main__":
-    print(jax.devices()[0].device_kind)
-    models.report(__doc__, cells)
+    options = rehearsal.parse(models.parser(__doc__))
+    print("A cell is Flax's time in ms, or a time as a multiple of Flax's.\n")
+    models.report(options, cells)

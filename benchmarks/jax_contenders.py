@@ -46,9 +46,9 @@ def jitted_timer(device: str, function: Any, *args: Any) -> timing.Timer:
     return timing.timer(lambda: jax.tree.leaves(jitted(*args))[-1].block_until_ready())
 
 
-def timers(name: str, case: oracle.Inputs, device: str) -> dict[str, timing.Timer]:
-    """A timer for each phase, once the results have been checked."""
-    norm = norms(device)[name]
+def timers(name: str, case: oracle.Inputs) -> dict[str, timing.Timer]:
+    """A timer for each phase on the CPU, once the results have been checked."""
+    norm = norms("cpu")[name]
     *inputs, dy = jax.device_put(case)
 
     def both(inputs: Any, dy: Array) -> Any:
@@ -64,20 +64,18 @@ def timers(name: str, case: oracle.Inputs, device: str) -> dict[str, timing.Time
         cases.check_peer(results["y"], results["dx"], case)
     vjp = jax.jit(functools.partial(jax.vjp, norm))(*inputs)[1]
     return {
-        "forward": jitted_timer(device, norm, *inputs),
-        "backward": jitted_timer(device, lambda vjp, dy: vjp(dy), vjp, dy),
-        "both": jitted_timer(device, both, inputs, dy),
+        "forward": jitted_timer("cpu", norm, *inputs),
+        "backward": jitted_timer("cpu", lambda vjp, dy: vjp(dy), vjp, dy),
+        "both": jitted_timer("cpu", both, inputs, dy),
     }
 
 
 COPY_BYTES = 2**29  # Read, and then as many written.
 
 
-def copy_timer(device: str) -> timing.Timer:
-    """On the CPU: all cores, into memory that has already been touched."""
+def copy_timer() -> timing.Timer:
+    """On all cores, into memory that has already been touched."""
     source = np.random.default_rng(0).integers(2**32, size=COPY_BYTES // 4, dtype=np.uint32)
-    if device == "cuda":
-        return jitted_timer(device, jnp.copy, jax.device_put(source))
     cores = os.cpu_count() or 1
     pool = concurrent.futures.ThreadPoolExecutor(cores)
     # One allocation, so that both lie alike within their pages: otherwise memcpy's speed can halve.

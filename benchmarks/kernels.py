@@ -1,4 +1,4 @@
-"""Times the operation beside its peers, as a table and a plot: python -m benchmarks.kernels"""
+"""Times the operation beside its peers on the CPU, with a plot: python -m benchmarks.kernels"""
 
 import argparse
 import contextlib
@@ -23,16 +23,13 @@ Shapes = dict[str, tuple[int, int]]
 
 
 def measure(shapes: Shapes, options: argparse.Namespace) -> Results:
-    results, copy = {}, jax_contenders.copy_timer(options.device)
+    results, copy = {}, jax_contenders.copy_timer()
     with contextlib.ExitStack() as stack:
         if not options.no_torch:
-            torch = stack.enter_context(contextlib.closing(torch_peer.TorchPeer(options.device)))
+            torch = stack.enter_context(contextlib.closing(torch_peer.TorchPeer("cpu")))
         for name, dtype in ((name, dtype) for name in shapes for dtype in options.dtypes):
-            case, norms = (
-                oracle.inputs(shapes[name], cases.DTYPES[dtype]),
-                jax_contenders.norms(options.device),
-            )
-            each = {norm: jax_contenders.timers(norm, case, options.device) for norm in norms}
+            case = oracle.inputs(shapes[name], cases.DTYPES[dtype])
+            each = {norm: jax_contenders.timers(norm, case) for norm in jax_contenders.norms("cpu")}
             if not options.no_torch:
                 torch.load(shapes[name], dtype)
             for phase in cases.ARRAYS:
@@ -98,7 +95,7 @@ def cpu_summary(results: Results, rounds: int) -> str:
     rows.append(["Forward alone over Flax, at the worst of all shapes", f"{worst:.2f}x", "1x"])
 
     def both_timer(name: str, shape: tuple[int, int]) -> timing.Timer:
-        return jax_contenders.timers(name, oracle.inputs(shape), "cpu")["both"]
+        return jax_contenders.timers(name, oracle.inputs(shape))["both"]
 
     sizes = timing.interleave(
         {str(n): both_timer("ours", (n, 1024)) for n in (8192, 81920)}, rounds
@@ -112,19 +109,6 @@ def cpu_summary(results: Results, rounds: int) -> str:
     )
     rows.append(["Over jnp on a tiny call, (1, 8)", f"{speedup(tiny, 'jnp'):.2f}x", "1x"])
     return printing.table(["Forward plus backward", "Measured", "Target"], rows)
-
-
-def gpu_summary(results: Results) -> str:
-    rows = []
-    for phase, target in (("forward", "90%"), ("backward", "85%")):
-        keys = [k for k in results if k[2] == phase and cases.GPU_SHAPES[k[0]][1] >= 512]
-        share = min(
-            (np.divide(*bandwidths(results, k, cases.GPU_SHAPES)) for k in keys), default=np.nan
-        )
-        lead = min((speedup(results[k], *contenders(results)[1:]) for k in keys), default=np.nan)
-        rows.append([f"{phase}, of copy bandwidth", f"{share:.0%}", target])
-        rows.append([f"{phase}, over the best peer", f"{lead:.2f}x", "1x"])
-    return printing.table(["At the worst width from 512", "Measured", "Target"], rows)
 
 
 def plot(results: Results, dtypes: list[str], path: pathlib.Path) -> None:
@@ -147,28 +131,26 @@ def plot(results: Results, dtypes: list[str], path: pathlib.Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.kernels", description=__doc__)
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--shapes", nargs="+", choices=[*cases.CPU_SHAPES, *cases.GPU_SHAPES])
+    parser.add_argument("--shapes", nargs="+", choices=cases.CPU_SHAPES)
     parser.add_argument("--dtypes", nargs="+", choices=cases.DTYPES, default=list(cases.DTYPES))
     parser.add_argument("--rounds", type=int, choices=range(2, 1000), metavar="N", default=9)
     parser.add_argument("--no-torch", action="store_true")
     parser.add_argument("--out", type=pathlib.Path, default="build/benchmarks")
     options: Any = parser.parse_args()
-    jax.config.update("jax_platforms", options.device)
-    known = cases.CPU_SHAPES if options.device == "cpu" else cases.GPU_SHAPES
-    shapes = {name: known[name] for name in options.shapes or known}
+    jax.config.update("jax_platforms", "cpu")
+    shapes = {name: cases.CPU_SHAPES[name] for name in options.shapes or cases.CPU_SHAPES}
 
-    results, on_cpu = measure(shapes, options), options.device == "cpu"
+    results = measure(shapes, options)
     packages = ["jax", "flax"] + ["torch"] * (not options.no_torch)
-    facts = [printing.processor() if on_cpu else jax.devices()[0].device_kind]
-    facts += [b.details for b in backends() if b.name == options.device]
+    facts = [printing.processor()]
+    facts += [b.details for b in backends() if b.name == "cpu"]
     facts += [f"{package} {importlib.metadata.version(package)}" for package in packages]
-    summary = cpu_summary(results, options.rounds) if on_cpu else gpu_summary(results)
+    summary = cpu_summary(results, options.rounds)
     tables = [phase_table(results, shapes, phase) for phase in ("both", "forward", "backward")]
     report = "\n\n".join(["; ".join(facts), summary, *tables]) + "\n"
     options.out.mkdir(parents=True, exist_ok=True)
-    (options.out / f"{options.device}.md").write_text(report, "utf-8")
-    plot(results, options.dtypes, options.out / f"{options.device}.png")
+    (options.out / "cpu.md").write_text(report, "utf-8")
+    plot(results, options.dtypes, options.out / "cpu.png")
     print(f"\n{report}\nThe table and the plot are in {options.out}")
 
 

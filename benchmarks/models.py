@@ -13,13 +13,13 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from benchmarks import printing
-from benchmarks.cases import ALPHA, RATE
+from benchmarks.cases import ALPHA, EPSILON, RATE
 from jax_deepnorm import deep_norm, linen
 from jax_deepnorm.linen import DeepNorm
 
 Variables = Mapping[str, Mapping[str, object]]
 
-FLAX, NONE = "Flax", "none"
+FLAX, PLAIN, NONE = "Flax", "jnp", "none"
 OURS = {
     "default": {},
     "save=output": {"save": "output"},
@@ -49,6 +49,25 @@ MODES = "Training", "With bias", "With bias and dropout", "Inference"
 TRAINING, BIAS, BLOCK, INFERENCE = MODES
 
 
+class PlainNorm(nn.Module):
+    """The mean and then the variance, in float32, as Keras and Equinox write it."""
+
+    centres: bool
+    dtype: DTypeLike
+    has_parameters: bool = True
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        h = x.astype(jnp.float32)
+        c = h - h.mean(-1, keepdims=True) if self.centres else h
+        y = c * jax.lax.rsqrt(jnp.square(c).mean(-1, keepdims=True) + EPSILON)
+        if self.has_parameters:
+            y *= self.param("scale", nn.initializers.ones, x.shape[-1:])
+        if self.has_parameters and self.centres:
+            y += self.param("bias", nn.initializers.zeros, x.shape[-1:])
+        return y.astype(self.dtype)
+
+
 class Residual(nn.Module):
     """Returns the next sublayer's input, and the stream.
 
@@ -76,6 +95,8 @@ class Residual(nn.Module):
         h = fields["alpha"] * x + gx
         library = nn if self.norm == FLAX else linen
         layer = library.RMSNorm if "norm" in fields else library.LayerNorm
+        if self.norm == PLAIN:
+            layer = functools.partial(PlainNorm, centres="norm" not in fields)
         y = h if self.norm == NONE else layer(dtype=dtype)(h)
         return y, h if pre_norm else y
 
@@ -89,7 +110,10 @@ class Residual(nn.Module):
             options |= FORMS["pre-layer"] | OURS[self.norm]
             return deep_norm(x, gx, scale, shift, branch_scale=gate, **options)
         h = (x + gate * gx).astype(x.dtype)
-        n = h if self.norm == NONE else nn.LayerNorm(use_bias=False, use_scale=False)(h)
+        if self.norm == PLAIN:
+            n = PlainNorm(centres=True, dtype=h.dtype, has_parameters=False)(h)
+        else:
+            n = h if self.norm == NONE else nn.LayerNorm(use_bias=False, use_scale=False)(h)
         return (n * (1 + scale) + shift).astype(gx.dtype), h
 
 
@@ -148,29 +172,29 @@ def _applies(norm: str, form: str, mode: str) -> bool:
     return "save" not in norm or (mode != INFERENCE and "return_sum" not in FORMS[form])
 
 
-def report(description: str | None, cells: Callable[[Case, list[str]], list[str]]) -> None:
-    """Reads the command line, and prints tables of `cells(case, norms)`, with Flax's norm first."""
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--tokens", type=int, default=16384, help="a multiple of 128")
-    parser.add_argument("--width", type=int, default=1024, help="a multiple of 128")
-    parser.add_argument("--deeper", type=int, default=1, help="multiplies the layers")
-    parser.add_argument("--norms", nargs="+", choices=[*OURS, NONE], default=[*OURS, NONE])
-    parser.add_argument("--forms", nargs="+", choices=FORMS, default=FORMS)
-    parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
-    options = parser.parse_args()
+def parser(description: str | None) -> argparse.ArgumentParser:
+    """For the options of `report`."""
+    found, norms = argparse.ArgumentParser(description=description), [PLAIN, *OURS, NONE]
+    found.add_argument("--tokens", type=int, default=16384, help="a multiple of 128")
+    found.add_argument("--width", type=int, default=1024, help="a multiple of 128")
+    found.add_argument("--deeper", type=int, default=1, help="multiplies the layers")
+    found.add_argument("--norms", nargs="+", choices=norms, default=norms)
+    found.add_argument("--forms", nargs="+", choices=FORMS, default=FORMS)
+    found.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
+    found.add_argument("--kinds", nargs="+", choices=LAYERS, default=LAYERS)
+    found.add_argument("--dtypes", nargs="+", choices=DTYPES, default=DTYPES)
+    return found
+
+
+def report(options: argparse.Namespace, cells: Callable[[Case, list[str]], list[str]]) -> None:
+    """Prints tables of `cells(case, norms)`, a row at a time, with Flax's norm first."""
     print(f"jax {jax.__version__}; {options.tokens} tokens; width {options.width}")
     shape = options.tokens // 128, 128, options.width
     for form, mode in itertools.product(options.forms, options.modes):
         if mode == BIAS and form != "layer":  # It would show nothing new.
             continue
         norms = [FLAX, *(norm for norm in options.norms if _applies(norm, form, mode))]
-        rows = [
-            [
-                kind,
-                dtypes,
-                *cells(Case(kind, dtypes, form, mode, shape, layers * options.deeper), norms),
-            ]
-            for kind, layers in LAYERS.items()
-            for dtypes in DTYPES
-        ]
-        print(f"\n{printing.table([f'{mode}, {form}', 'dtype', *norms], rows)}", flush=True)
+        print(f"\n{printing.table([f'{mode}, {form}', 'dtype', *norms], [])}")
+        for kind, dtypes in itertools.product(options.kinds, options.dtypes):
+            case = Case(kind, dtypes, form, mode, shape, LAYERS[kind] * options.deeper)
+            print(printing.row([kind, dtypes, *cells(case, norms)]), flush=True)

@@ -9,9 +9,12 @@ from collections.abc import Sequence
 ALLOCATORS = "default allocator", "memory kept"
 
 
+def row(cells: Sequence[object]) -> str:
+    return "| " + " | ".join(map(str, cells)) + " |"
+
+
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+    return "\n".join(map(row, [header, ["---"] * len(header), *rows]))
 
 
 def allocator() -> str:

@@ -50,7 +50,7 @@ def best_possible() -> str:
 @functools.lru_cache(maxsize=1)
 def timer(name: str, dtype: str) -> timing.Timer:
     case = oracle.inputs(cases.MAIN_SHAPES[name], cases.DTYPES[dtype])
-    return jax_contenders.timers("ours", case, "cpu")["both"]
+    return jax_contenders.timers("ours", case)["both"]
 
 
 def sample(name: str, dtype: str, calls: int) -> float:

@@ -1,81 +1,163 @@
 #!/usr/bin/env bash
-# Tests, sanitizes, times and profiles the GPU paths on a machine with an NVIDIA card.
+# Tests, sanitizes and times both GPU backends on a machine with an NVIDIA card.
 #
 #   scripts/check_gpu.sh [--rehearse] [step...]
 #
-# It needs no network, and uses the packages that $PYTHON (python3) already has, which
-# docs/internals/cuda.md lists. Each step builds the kernels if it must, is stopped before ten minutes
-# have passed, and leaves its results in $OUT (build/gpu/results). With no step named, all of them run.
-# --rehearse needs no card: it runs the same commands on the CPU, without NVIDIA's run-time tools.
+# With no step named, it runs the four quick ones. Each answer is added to $OUT/report.md as it
+# comes, and all other output to $OUT/log.txt. It needs no network: docs/internals/cuda.md lists the
+# steps, and the packages that $PYTHON must have.
+#
+# --rehearse needs no card. It gives the same commands, at small sizes, to stand-ins on the CPU.
 set -euo pipefail
 script=$(realpath "$0")
 OUT=$(realpath -m "${OUT:-$(dirname "$script")/../build/gpu/results}")
 cd "$(dirname "$script")/.."
 
-steps=(self-check test-xla test-cuda memcheck racecheck synccheck
+quick_steps=(answers sanitize bandwidth training)
+long_steps=(self-check test-xla test-cuda memcheck racecheck synccheck
   bench-float32 bench-bfloat16 bench-float16 models-xla models-cuda
   models-rms models-pre-rms models-pre-layer profile)
+# In seconds. The quick steps' limits leave 100 of eight minutes to the build.
+declare -A limits=([answers]=90 [sanitize]=110 [bandwidth]=70 [training]=110)
+long_limit=480
+declare -A questions=(
+  [answers]="Are both backends right?"
+  [sanitize]="Does the sanitizer find anything?"
+  [bandwidth]="What share of a copy's bandwidth does each norm reach?"
+  [training]="What does a whole training step take?"
+)
 python=${PYTHON:-python3}
-site=$PWD/build/gpu/site
 
+# The CUDA kernels for this card alone, and only the baseline kernels for the CPU.
 build() {
-  [[ -e $site/built && -z $(find pyproject.toml CMakeLists.txt xla_ffi -newer "$site/built") ]] && return
+  local stamp=$site/built
+  [[ -e $stamp && -z $(find pyproject.toml CMakeLists.txt xla_ffi -newer "$stamp") ]] && return
   rm -rf "$site"
-  "$python" -m pip install --no-index --no-build-isolation --no-deps --no-cache-dir \
-    --target "$site" . -C cmake.define.JAX_DEEPNORM_CUDA=ON
-  touch "$site/built"
+  CUDAARCHS=$architecture-real CMAKE_BUILD_PARALLEL_LEVEL=$(nproc) "$python" -m pip install \
+    --no-index --no-build-isolation --no-deps --no-cache-dir --target "$site" . \
+    -C cmake.define.JAX_DEEPNORM_CUDA=ON -C cmake.define.TARGETS_X86_64=OFF >&2
+  touch "$stamp"
 }
 
+# Runs pytest on these backends. Only its failures and its last line go into the report.
+tests() {
+  local backends=$1 hardware=--hardware=cuda
+  shift
+  if $rehearse; then
+    hardware= backends=${backends/xla/gpu_jnp}
+  fi
+  "$python" -m pytest -q -n auto --maxprocesses 12 $hardware --implementation="$backends" \
+    -k "${backends//,/ or }" "$@" | tee >(cat >&2) |
+    sed -n -u -e 's/^\(FAILED\|ERROR\).*/- `&`/p' -e '$s/^/\n/p'
+}
+
+as_code() {
+  echo '```'
+  local status=0
+  "$@" || status=$?
+  echo '```'
+  return $status
+}
+
+# What a step prints is Markdown.
 run_step() {
-  local suite=(--hardware=cuda) device=cuda shapes=() sizes=() jnp=xla,gpu_grad kernels=(cuda cuda,save=output)
-  local sanitizer=(compute-sanitizer --tool "$1" --error-exitcode 1 --kernel-name kns=deepnorm --report-api-errors no)
+  local rehearsal=() sizes=() device=cuda
   local profiler=(ncu --clock-control none --section SpeedOfLight --section Occupancy)
   if $rehearse; then
-    suite=() device=cpu shapes=(--shapes small) sizes=(--tokens 128 --width 128) jnp=gpu_jnp,gpu_grad
-    kernels=(none) sanitizer=() profiler=()
-    export JAX_PLATFORMS=cpu
-  else
-    export JAX_PLATFORMS=cuda,cpu  # So that JAX fails, and does not fall back to the CPU.
+    rehearsal=(--rehearse) sizes=(--tokens 128 --width 128) device=cpu profiler=()
   fi
-  # The tests' workers share the card, and so does PyTorch in the benchmark.
-  export PYTHONPATH=$site${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1 XLA_PYTHON_CLIENT_PREALLOCATE=false
-  build
+  local sanitize=("$python" -m scripts.sanitize "${rehearsal[@]}" --architecture "$architecture")
+  local bandwidth=("$python" -m benchmarks.gpu_bandwidth "${rehearsal[@]}")
+  local times=("$python" -m benchmarks.gpu_times "${rehearsal[@]}" "${sizes[@]}" --kinds Transformer)
+  local block="With bias and dropout"
+  local models=("${times[@]}" --modes Training "$block" Inference --dtypes bfloat16 mixed)
+  # These have every test that takes a backend. Others import Keras, which the machine may lack.
+  local suite=(tests/numerics tests/transforms tests/backends tests/api/test_api.py)
   case $1 in
-    self-check) JAX_DEEPNORM_IMPLEMENTATION=$device "$python" -m jax_deepnorm ;;
-    test-xla) "$python" -m pytest "${suite[@]}" -n auto --maxprocesses 8 --implementation=$jnp -k "${jnp/,/ or }" ;;
-    test-cuda) "$python" -m pytest "${suite[@]}" -n auto --maxprocesses 8 --implementation=cuda -k cuda ;;
-    *check) # XLA's own allocator would hide an overrun inside one of its large blocks.
-      XLA_PYTHON_CLIENT_ALLOCATOR=platform "${sanitizer[@]}" "$python" -m pytest "${suite[@]}" --implementation=cuda \
-        -k "cuda and (ordinary_inputs or through_xla or save_output or many_large_groups or very_wide or whole_vectors or test_dtypes)" ;;
-    bench-*) "$python" -m benchmarks.kernels --device $device "${shapes[@]}" --dtypes "${1#bench-}" --out "$OUT/$1" ;;
-    models-xla) "$python" -m benchmarks.gpu_times "${sizes[@]}" --forms layer --norms default save=output ;;
-    models-rms | models-pre-*) "$python" -m benchmarks.gpu_times "${sizes[@]}" --forms "${1#models-}" --norms default "${kernels[0]}" ;;
-    models-cuda) "$python" -m benchmarks.gpu_times "${sizes[@]}" --forms layer --norms "${kernels[@]}" ;;
+    build) build ;;
+    answers) tests xla,cuda tests/backends/test_card.py tests/numerics/test_known_faults.py ;;
+    sanitize) "${sanitize[@]}" memcheck racecheck synccheck ;;
+    bandwidth) "${bandwidth[@]}" --widths 1024 4096 --dtypes float32 bfloat16 ;;
+    training)
+      "${times[@]}" --dtypes mixed --norms jnp default cuda --forms pre-rms --modes Training
+      echo
+      "${times[@]}" --dtypes mixed --norms jnp default cuda --forms layer --modes "$block" ;;
+    self-check) JAX_DEEPNORM_IMPLEMENTATION=$device as_code "$python" -m jax_deepnorm ;;
+    test-xla) tests xla,gpu_grad "${suite[@]}" ;;
+    test-cuda) tests cuda "${suite[@]}" ;;
+    memcheck | racecheck | synccheck) "${sanitize[@]}" "$1" ;;
+    bench-*) "${bandwidth[@]}" --torch --dtypes "${1#bench-}" ;;
+    models-xla) "${models[@]}" --forms layer --norms jnp default save=output ;;
+    models-cuda) "${models[@]}" --forms layer --norms cuda cuda,save=output ;;
+    models-*) "${models[@]}" --forms "${1#models-}" --norms jnp default cuda ;;
     profile) # Autotuning would launch kernels of its own.
-      XLA_FLAGS=--xla_gpu_autotune_level=0 "${profiler[@]}" "$python" -m benchmarks.once ;;
+      XLA_FLAGS=--xla_gpu_autotune_level=0 as_code "${profiler[@]}" "$python" -m benchmarks.once ;;
   esac
 }
 
-fail() { echo "error: $*" >&2; exit 2; }
+say() { echo "$*" | tee -a "$OUT/report.md"; }
+
+fail() {
+  echo "error: $*" >&2
+  exit 2
+}
+
+# Runs a step within its limit, and says how it ended.
+attempt() {
+  local start=$SECONDS status=0 limit=${limits[$1]:-$long_limit}
+  timeout --kill-after 5 "$limit" bash -euo pipefail -c "run_step $1" 2>>"$OUT/log.txt" |
+    tee -a "$OUT/report.md" || status=$?
+  case $status in
+    0) say $'\n'"\`$1\` passed, in $((SECONDS - start)) s." ;;
+    124 | 137) say $'\n'"\`$1\` FAILED: it was stopped after $limit s." ;;
+    *) say $'\n'"\`$1\` FAILED with status $status. See log.txt." ;;
+  esac
+  return $status
+}
 
 rehearse=false
-[[ ${1:-} == --rehearse ]] && { rehearse=true; shift; }
+if [[ ${1:-} == --rehearse ]]; then
+  rehearse=true
+  shift
+fi
 for step in "$@"; do
-  [[ " ${steps[*]} " == *" $step "* ]] || fail "there is no step '$step'. The steps are: ${steps[*]}"
+  [[ " ${quick_steps[*]} ${long_steps[*]} " == *" $step "* ]] ||
+    fail "there is no step '$step'. The steps are: ${quick_steps[*]} ${long_steps[*]}"
 done
+(($#)) || set -- "${quick_steps[@]}"
 command -v nvcc >/dev/null || fail "nvcc is not on PATH"
-$rehearse || nvidia-smi || fail "no NVIDIA card was found. --rehearse runs without one."
-(($#)) || set -- "${steps[@]}"
+
+if $rehearse; then
+  card="A rehearsal on the CPU, whose figures mean nothing" architecture=90 limits=()
+  export JAX_PLATFORMS=cpu
+else
+  ask() { nvidia-smi --id=0 --query-gpu="$1" --format=csv,noheader; }
+  card=$(ask name,driver_version) || fail "no NVIDIA card was found. --rehearse runs without one."
+  architecture=$(ask compute_cap | tr -d .)
+  export JAX_PLATFORMS=cuda,cpu # So that JAX fails, and does not fall back to the CPU.
+fi
+site=$PWD/build/gpu/site-$architecture
+# The tests' workers share the card, and so does PyTorch in the benchmark.
+export XLA_PYTHON_CLIENT_PREALLOCATE=false PYTHONUNBUFFERED=1
+export JAX_COMPILATION_CACHE_DIR=$PWD/build/gpu/compiled # The steps share programs and autotuning.
+export OUT python site rehearse architecture
+export -f build tests as_code run_step
 
 mkdir -p "$OUT"
-export OUT python site rehearse
-export -f build run_step
+versions=$("$python" -c "
+import importlib.metadata, platform
+print(*(f'{n} {importlib.metadata.version(n)},' for n in ('jax', 'flax')), 'Python', platform.python_version())")
+say "# jax_deepnorm $(git describe --always --dirty 2>/dev/null || true) on a GPU"
+say $'\n'"$card; $versions; nvcc $(nvcc --version | sed -n 's/.*, V//p')."
+if [[ ${BUILD:-true} != false ]]; then
+  attempt build
+  export PYTHONPATH=$site${PYTHONPATH:+:$PYTHONPATH}
+fi
 failed=0
 for step in "$@"; do
-  SECONDS=0 verdict=passed
-  timeout --kill-after 10 560 bash -euo pipefail -c "run_step $step" 2>&1 | tee "$OUT/$step.log" ||
-    verdict="FAILED with status ${PIPESTATUS[0]}" failed=1
-  echo "$step: $verdict, in $SECONDS s$($rehearse && echo ', rehearsed')" | tee -a "$OUT/summary.txt"
+  say $'\n'"## ${questions[$step]:-$step}"$'\n'
+  attempt "$step" || failed=1
 done
-echo "The results are in $OUT. Status 124 means that a step ran out of time."
+say
+echo "The report is $OUT/report.md"
 exit $failed

@@ -13,7 +13,6 @@ from benchmarks import gpu_bytes, h100, models
 from jax_deepnorm import deep_norm_fwd
 from jax_deepnorm._ffi.modules import NATIVE
 from tests.support import block, harness, stand_ins
-from tests.support.builds import ROOT
 from tests.support.harness import with_gradients
 from tests.support.oracle import BF16, F16, F32
 
@@ -65,14 +64,10 @@ def test_the_real_runtime_says_that_there_is_no_driver():
         importlib.import_module("_jax_deepnorm_cuda").probe(0)
 
 
-def test_the_kernels_are_shaped_for_the_card():
-    """The script fails if they are not. The build has checked every card's code for spills."""
-    nvcc, *_, figures = harness.python(
-        "-m", "benchmarks.cuda_kernels", "--cards", "H100"
-    ).splitlines()
-    manual = (ROOT / "docs/internals/cuda.md").read_text("utf-8")
-    assert figures.startswith("| H100 | 20 KiB |")
-    assert figures in manual or nvcc not in manual  # The rest depends on nvcc's version.
+def test_the_kernels_machine_code():
+    """The script fails if it breaks a rule. The build has checked every card's code for spills."""
+    table = harness.python("-m", "benchmarks.cuda_kernels", "--architectures", "sm_90")
+    assert table.count("| `BackwardHeld` |") >= 9
 
 
 @pytest.mark.parametrize("name", ["cuda", "cuda_block", "cuda_no_branch"])

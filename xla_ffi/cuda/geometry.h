@@ -22,8 +22,9 @@ constexpr int kTotalsBytes = 2 * kMaxWarps * 2 * sizeof(float);
 
 constexpr int kFirstToCopyAhead = 80;  // An architecture, as CUDAARCHS names it.
 
-// What one multiprocessor must have asked for to keep the fastest card's memory busy, with room to
-// spare. benchmarks/cuda_kernels.py works that out.
+// Memory runs at its peak only while bandwidth times latency bytes are on their way. On a B200, at
+// 8 TB/s and an assumed 800 ns, that is 42 KiB for each of 148 multiprocessors. This has room to
+// spare, because a row is not on its way while it is being computed.
 constexpr int kBytesInFlight = 72 << 10;
 
 constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
