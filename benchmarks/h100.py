@@ -14,11 +14,11 @@ import numpy as np
 from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-MULTIPROCESSORS, _BYTES_PER_MICROSECOND = 132, 3_352_320
+_BYTES_PER_MICROSECOND = 3_352_320
 
 # The 80 GB SXM card, in the fields of XLA's GpuDeviceInfoProto.
 _CARD = {
-    "core_count": MULTIPROCESSORS,
+    "core_count": 132,
     "fpus_per_core": 128,
     "clock_rate_ghz": 1.98,
     "threads_per_warp": 32,
@@ -129,6 +129,9 @@ def estimate(function: Function, *arguments: object, cards: int = 1) -> dict[Ins
     }
 
 
+_LAUNCH_LINE = re.compile(r"profile_annotation=(\S+), .*blocks: {(.*?)}, threads/block: {(.*?)}")
+
+
 class Launch(NamedTuple):
     blocks: int
     threads: int  # In each block.
@@ -140,8 +143,11 @@ def launches(function: Function, *arguments: object, cards: int = 1) -> dict[Ins
         options = _OPTIONS | _WITH_COSTS | {"xla_dump_to": dump}
         compiled = _lower(function, arguments, cards).compile(options)
         (sequence,) = Path(dump).glob("*.thunk_sequence.txt")
-        found = re.findall(r"grid: (\[.*?]) threads: (\[.*?])", sequence.read_text("utf-8"))
-    sizes = (Launch(*(math.prod(json.loads(axes)) for axes in launch)) for launch in found)
-    # Equal kernels share a name there, but they come in the program's order. A slice is a copy.
+        found = _LAUNCH_LINE.findall(sequence.read_text("utf-8"))
+    sizes = {
+        name: Launch(*(math.prod(map(int, axes.split(","))) for axes in launch))
+        for name, *launch in found
+    }
+    # A slice becomes a copy, which launches no kernel.
     kernels = (k for k in traffic(compiled) if k.opcode == "fusion" and "_slice" not in k.name)
-    return dict(zip(kernels, sizes, strict=True))
+    return {kernel: sizes[kernel.name] for kernel in kernels}

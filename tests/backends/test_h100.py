@@ -11,6 +11,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from benchmarks import gpu_bytes, h100, models
 from jax_deepnorm import deep_norm_fwd
+from jax_deepnorm._backends.xla.gpu import runs
 from jax_deepnorm._ffi.modules import NATIVE
 from tests.support import block, harness, stand_ins
 from tests.support.harness import with_gradients
@@ -200,14 +201,9 @@ def test_a_pre_norm_step_stores_nothing_in_float32(norm):
     assert kernels and max(kernel.size for kernel in kernels) < 4 * ELEMENTS
 
 
-def starved(case, norm):
-    """The kernels that write an activation, on fewer blocks than the card has multiprocessors."""
-    step, arguments, cards = gpu_bytes.program(case, norm)
-    least = 2 * case.stream.size // cards
-    launches = h100.launches(step, *arguments, cards=cards)
-    sizes = [launch.blocks for kernel, launch in launches.items() if kernel.size >= least]
-    assert len(sizes) >= 2 * case.layers - 1  # The last y may be fused into the loss.
-    return [blocks for blocks in sizes if blocks < h100.MULTIPROCESSORS]
+def passes_saved(case):
+    """How many fewer arrays of the stream's size each layer moves than with Flax's norm."""
+    return gpu_bytes.count(case, models.FLAX)[0] - gpu_bytes.count(case, "default")[0]
 
 
 @pytest.mark.parametrize(
@@ -225,19 +221,20 @@ def starved(case, norm):
     ],
     ids=str,
 )
-def test_with_4096_rows_each_store_has_the_whole_card(dtypes, form, mode, shape, split):
-    assert not starved(models.Case("stack", dtypes, form, mode, shape, 2, split), "default")
+def test_with_4096_rows_the_sums_over_rows_save_a_pass(dtypes, form, mode, shape, split):
+    assert passes_saved(models.Case("stack", dtypes, form, mode, shape, 2, split)) > 1
+
+
+def test_without_runs_they_do_not(monkeypatch):
+    monkeypatch.setattr(runs, "choose", lambda *_: None)
+    case = models.Case("stack", "float32", "layer", models.TRAINING, (2, 2048, 1024), 2)
+    assert passes_saved(case) < 1
 
 
 def test_on_eight_cards_no_dy_is_held_until_the_all_reduce():
     """That would be one more array for each layer than on one card."""
     case = models.Case("stack", "float32", "layer", models.TRAINING, (16, 1024, 2048), 4, 0)
     assert gpu_bytes.count(case, "default")[1] <= gpu_bytes.count(case, models.FLAX)[1]
-
-
-def test_with_flaxs_norm_it_has_not():
-    case = models.Case("stack", "bfloat16", "layer", models.TRAINING, (4, 1024, 1024), 2)
-    assert starved(case, models.FLAX)
 
 
 @pytest.mark.parametrize("spec", [("cards",), (None, "cards")], ids=["batch", "sequence"])

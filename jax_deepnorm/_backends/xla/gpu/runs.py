@@ -1,7 +1,8 @@
 """Sums over rows in two steps: runs of rows first, and then the runs' sums.
 
-XLA gives each block whole columns of up to 4,096 rows, and puts the store of dgx in the same
-kernel. Left alone, that kernel would run on a handful of the card's multiprocessors.
+XLA gives each block whole columns of up to 4,096 rows, so such a sum fills few of the card's
+multiprocessors. Before jax 0.12, the store of dgx shares that slow kernel. From 0.12, the sum gets
+a kernel of its own, which costs a pass. In runs, it fills the card and shares the store's kernel.
 """
 
 import dataclasses
