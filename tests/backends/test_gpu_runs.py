@@ -12,7 +12,7 @@ from tests.support.harness import with_gradients
 from tests.support.implementations import on
 from tests.support.oracle import BF16, F32
 
-pytestmark = on("gpu_jnp")
+pytestmark = [pytest.mark.gpu_formulas, on("gpu_jnp")]
 
 
 @pytest.fixture

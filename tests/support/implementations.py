@@ -47,6 +47,8 @@ def _can_run(item, name):
         return False
     if name == "gpu_grad" and "primitives" not in marked:
         return False
+    if "gpu_formulas" in marked:
+        return name == ("xla" if item.config.option.hardware == "cuda" else "gpu_jnp")
     return name in WITH_HANDLERS or "handlers" not in marked
 
 
