@@ -380,7 +380,7 @@ def _run(
     return_sum: bool = False,
 ) -> Arrays:
     _checks.modes(norm, return_sum, save)
-    y_dtype = None if dtype is None else _checks.output_dtype(dtype)
+    y_dtype = None if dtype is None else _checks.output_dtype("dtype", dtype)
     arrays, static, wide = _sort_factors(arrays, factors, y_dtype)
     x, feature_ndim = arrays["x"], _checks.feature_ndim(arrays, feature_ndim)
     rate = _checks.rate("dropout_rate", dropout_rate)

@@ -66,13 +66,13 @@ def given(**values: ArrayLike | None) -> dict[str, Array]:
     return {name: array(name, value) for name, value in values.items() if value is not None}
 
 
-def output_dtype(value: DTypeLike) -> DType:
+def output_dtype(name: str, value: DTypeLike) -> DType:
     try:
         dtype = jnp.dtype(value)
     except TypeError:
-        raise TypeError(f"dtype must be a type such as jnp.bfloat16, got {value!r}.") from None
+        raise TypeError(f"{name} must be a type such as jnp.bfloat16, got {value!r}.") from None
     if not jnp.issubdtype(dtype, jnp.floating):
-        raise TypeError(f"dtype must be a floating-point type, got {dtype}.")
+        raise TypeError(f"{name} must be a floating-point type, got {dtype}.")
     return cast(DType, jax.dtypes.canonicalize_dtype(dtype))
 
 

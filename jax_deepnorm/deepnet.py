@@ -11,7 +11,7 @@ import numbers
 import re
 import sys
 from collections.abc import Callable, Iterable
-from typing import NamedTuple, ParamSpec, TypeVar, cast
+from typing import NamedTuple, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -105,7 +105,7 @@ def scaled(
 def _is_floating(value: object) -> bool:
     """A module's tree may also hold rates, counters, keys and functions."""
     has_array = isinstance(value, _Array | jax.Ref) or hasattr(type(value), "__jax_array__")
-    return has_array and jnp.issubdtype(cast(jax.Array, value).dtype, jnp.inexact)
+    return has_array and jnp.issubdtype(getattr(value, "dtype", bool), jnp.inexact)
 
 
 def _matching_whole_keys(pattern: _Pattern) -> re.Pattern[str]:
@@ -114,7 +114,7 @@ def _matching_whole_keys(pattern: _Pattern) -> re.Pattern[str]:
     try:
         regex = re.compile(pattern)
         # Flags such as "(?i)" cannot stand inside a group, and `regex.flags` has them.
-        source = re.sub(r"^(\(\?[aiLmsux]+\))+", "", regex.pattern)
+        source = re.sub(r"^(\s*\(\?[aiLmsux]+\))+", "", regex.pattern)
         if regex.flags & re.VERBOSE:
             source += "\n"  # Ends a last comment.
         return re.compile(f"(?:^|/)(?:{source})(?:/|$)", regex.flags)
@@ -130,9 +130,9 @@ def rescale(params: _Tree, gain: _gains.GainLike, patterns: _Pattern | Iterable[
     nnx Variable gets a new one. What nnx modules share, such as a tied embedding or an `Rngs`,
     their copies share, and it is scaled once, if any path to it matches.
 
-    Shared modules inside shared modules can give millions of paths. The patterns then meet each
-    array's first path, every path that enters just one shared module by another way, and as many
-    others as can be listed in about a second.
+    Shared modules inside shared modules can give an array millions of paths. Then only so many are
+    tried as can be listed in about a second, and a pattern for one of the others does not match.
+    The first path to each array is always tried, so write your patterns for that one.
 
     Args:
         params: Any tree, such as parameters, a model of nnx or Equinox, or an optimizer's updates.

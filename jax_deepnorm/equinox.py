@@ -104,7 +104,9 @@ class DeepNorm(eqx.Module):
         self.norm = norm
         self.implementation = implementation
         self.save = save
-        self.output_dtype = None if output_dtype is None else _checks.output_dtype(output_dtype)
+        if output_dtype is not None:
+            output_dtype = _checks.output_dtype("output_dtype", output_dtype)
+        self.output_dtype = output_dtype
 
     def __setstate__(self, state: Mapping[str, object]) -> None:
         """A pickle may be older than `output_dtype`."""

@@ -46,6 +46,9 @@ class Guarded:
         largest_variance = axes.per_element(jnp.float32(_LARGEST)) + self.op.options.epsilon
         is_wrong = ~(rstd > 1.001 / jnp.sqrt(largest_variance)) | jnp.isinf(rstd)
         y = _nan_where(is_wrong, results["y"])
+        if self.may_saturate:
+            gamma, beta = axes.per_row(arrays["gamma"]), axes.per_row(arrays["beta"])
+            y = _nan_where(~(jnp.isfinite(gamma) & jnp.isfinite(beta)), y)
         return {**results, "y": y, "rstd": _nan_where(is_wrong, rstd)}
 
     def _backward(self, arrays: Arrays, axes: Axes) -> Arrays:
@@ -56,7 +59,8 @@ class Guarded:
         if not self.may_saturate:  # A NaN has then reached all that depends on it.
             return results
         wrong_dy = ~jnp.isfinite(arrays["dy"])
-        wrong_rows = jnp.isnan(rstd) | wrong_dy.any(axes.features, keepdims=True)
+        wrong_terms = wrong_dy | ~jnp.isfinite(axes.per_row(arrays["gamma"]))
+        wrong_rows = jnp.isnan(rstd) | wrong_terms.any(axes.features, keepdims=True)
         is_wrong = {
             "dx": wrong_rows,
             "dgx": wrong_rows,

@@ -62,5 +62,6 @@ def keep(row_key: Array, features: tuple[int, ...], threshold: int) -> Array:
     column = numbered(shape, range(len(shape) - len(features), len(shape)))
     first, second, row = jnp.split(row_key, 3, -1)
     a, b = threefry((first, second), (column >> 2, row))
-    word = jnp.where(column & 2 == 0, a, b)
+    # On an Explicit mesh, a single row's zeros give the condition the sharding of a and b.
+    word = jnp.where(column & 2 == jnp.zeros_like(row), a, b)
     return (word >> (column & 1) * 16) & 0xFFFF >= threshold

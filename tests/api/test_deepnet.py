@@ -211,6 +211,7 @@ def test_patterns_match_whole_keys_or_raise():
         re.compile("VALUE", re.IGNORECASE),
         [re.compile("(?i)Value")],
         "(?x) value / kernel  # A comment.",
+        "(?x) (?i) VALUE",
         r"^(v)alue(?!/bias)",
     ],
     ids=str,
@@ -292,3 +293,12 @@ def test_importing_needs_no_framework_and_starts_no_platform():
         print(bool(sys.modules.keys() & {"flax", "equinox", "keras"}), jax.device_count())
     """
     assert harness.python(script) == "False 3\n"
+
+
+def test_a_leaf_that_only_converts_to_an_array_is_passed_over():
+    class Lazy:
+        def __jax_array__(self):
+            raise AssertionError("nothing needs its values")
+
+    params = {"kernel": np.ones(1), "other": Lazy()}
+    assert deepnet.rescale(params, 2, "kernel") == {"kernel": 2, "other": params["other"]}

@@ -123,7 +123,7 @@ def test_output_dtype_is_written_by_the_kernel(dtype):
     assert re.search(r"= \(bf16\[.* custom-call\(", compiled.as_text())
     y, h = DeepNorm(64, alpha=1, return_sum=True)(X, GX)
     assert_close(compiled(X, GX), (y.astype(BF16), h), 0)
-    with pytest.raises(TypeError, match="must be a floating-point type"):
+    with pytest.raises(TypeError, match="output_dtype must be a floating-point type"):
         DeepNorm(64, alpha=1, output_dtype=int)
 
 

@@ -209,6 +209,8 @@ def test_old_jax_refuses_gradients_of_reduced_arrays(explicit):
         ((8, 1, 16), P("four", "one"), block.ADA_LN),
         ((8, 1, 16), P("four", "one"), block.GATED),
         ((4, 1, 8, 16), P("four", "one"), block.ADA_LN),
+        pytest.param((1, 1, 16), P("one", None, "four"), block.USUAL, marks=on("xla")),
+        pytest.param((1, 16), P("one", "four"), block.USUAL, marks=on("cpu", "xla", "gpu_jnp")),
     ],
     ids=str,
 )

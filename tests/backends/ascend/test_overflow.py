@@ -60,6 +60,15 @@ def check_nan_in_dy(route, norm):
         assert np.flatnonzero(np.isnan(results[name])).tolist() == [7]
 
 
+def check_nan_in_parameters(route, norm):
+    """A run that has diverged must not look healthy."""
+    case, dy = block.inputs((4, WIDTH), {}, F16)
+    case["gamma"][3] = case["beta"][9] = np.nan
+    results = block.run(route, case, dy, norm=norm)
+    assert np.flatnonzero(np.isnan(results["y"]).all(0)).tolist() == [3, 9]
+    assert np.isnan(results["y"]).sum() == 2 * 4 and np.isnan(results["dx"]).all()
+
+
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
 @pytest.mark.parametrize("norm", NORMS)
 def test_bad_rows_are_nan_and_no_others(route, norm, dtype):
@@ -97,6 +106,7 @@ def test_the_310p_which_saturates(cann, tmp_path):
                 check_bad_rows(route, norm, dtype)
                 check_every_scale(route, norm)
                 check_nan_in_dy(route, norm)
+                check_nan_in_parameters(route, norm)
         loaded = jax.export.deserialize(bytearray(pathlib.Path(sys.argv[1]).read_bytes()))
         assert_only_odd_rows_are_nan(loaded.call(*spoilt(F32)), *spoilt(F32), "rms")
         assert stand_ins.FakeCann(os.environ["ASCEND_HOME_PATH"]).violations() == ""

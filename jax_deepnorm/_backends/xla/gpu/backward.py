@@ -106,7 +106,8 @@ def _recomputes_statistics(op: Operation, axes: GpuAxes) -> bool:
 def _sublayer_shares_the_second_pass(op: Operation, axes: GpuAxes) -> bool:
     """Whether to let XLA join the sublayer's bias gradient, a sum of dgx, to our sums over rows.
 
-    That saves a pass. It cannot be done with runs, and in a post-norm it would store dx after all.
+    That saves a pass. XLA cannot join them when ours are taken in runs. In a post-norm that stores
+    only dgx, the joined kernel would store dx too, which costs the pass again.
     """
     return not axes.runs and (op.options.return_sum or not stores_dgx_alone(op))
 
@@ -139,7 +140,8 @@ def _with_dx_and_dgx_stored(
     if op.has_branch and not _sublayer_shares_the_second_pass(op, axes):
         dgx = optimization_barrier(dgx)
     if stores_dgx_alone(op):
-        # With few rows, XLA 0.10 would store dx from the sublayer's sum, which fills few blocks.
+        # Without this barrier, XLA 0.10 stores dx in the kernel that sums the sublayer's bias
+        # gradient. With few rows, that kernel uses only a small part of the card.
         dx = dx_from_dgx(optimization_barrier(dgx) if axes.runs else dgx, arrays, op, axes)
     elif op.has_extras and dx.itemsize == 2:  # Otherwise XLA would store dx in float32.
         dx = optimization_barrier(dx)

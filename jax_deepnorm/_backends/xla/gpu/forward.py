@@ -13,7 +13,10 @@ from jax_deepnorm._op.signatures import Arrays
 
 
 def choose(op: Operation, axes: GpuAxes) -> Strategy:
-    """A kernel for y alone cannot give the mean and rstd too. Those that nothing reads are free."""
+    """XLA makes y in one kernel only if that kernel need not store the mean and rstd too.
+
+    The one-kernel strategies compute those apart, and XLA drops that code if nothing reads them.
+    """
     statistics_unread = op.hints.statistics_unread or (
         axes.recomputes_statistics and not op.options.return_sum
     )
