@@ -68,15 +68,11 @@ def row(shape: tuple[int, int], dtype: str, torch: torch_peer.TorchPeer | None) 
     for_one_array = seconds["copy", "both"] / 4  # It reads two, and writes two.
 
     def cell(name: str) -> str:
-        forward, backward = (
-            seconds[name, "forward"],
-            seconds[name, "both"] - seconds[name, "forward"],
-        )
-        shares = (
-            FORWARD_ARRAYS * for_one_array / forward,
-            BACKWARD_ARRAYS * for_one_array / backward,
-        )
-        return "{:.0%} / {:.0%}".format(*shares)
+        forward = seconds[name, "forward"]
+        backward = seconds[name, "both"] - forward
+        forward_share = FORWARD_ARRAYS * for_one_array / forward
+        backward_share = BACKWARD_ARRAYS * for_one_array / backward
+        return f"{forward_share:.0%} / {backward_share:.0%}"
 
     return [shape, dtype, f"{case.x.nbytes / for_one_array / 1e9:.0f}", *map(cell, contenders)]
 
@@ -91,10 +87,8 @@ def main() -> None:
         torch, names = None, [*NAMES.values()]
         if options.torch:
             peer = torch_peer.TorchPeer("cpu" if options.rehearse else "cuda")
-            torch, names = (
-                stack.enter_context(contextlib.closing(peer)),
-                [*names, *torch_peer.NAMES],
-            )
+            torch = stack.enter_context(contextlib.closing(peer))
+            names += torch_peer.NAMES
         print(LEGEND, printing.table(["Shape", "dtype", "Copy, GB/s", *names], []), sep="\n")
         for width, dtype in itertools.product(options.widths, options.dtypes):
             rows = 16 if options.rehearse else ELEMENTS // width

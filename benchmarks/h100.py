@@ -137,17 +137,13 @@ class Launch(NamedTuple):
     threads: int  # In each block.
 
 
-def launches(function: Function, *arguments: object, cards: int = 1) -> dict[Instruction, Launch]:
-    """The size of each kernel that `estimate` counts. Only the compiler's dump tells it."""
+def launches(function: Function, *arguments: object) -> dict[str, Launch]:
+    """The size of each kernel on one card, by its name. Only the compiler's dump tells it."""
     with tempfile.TemporaryDirectory() as dump:
-        options = _OPTIONS | _WITH_COSTS | {"xla_dump_to": dump}
-        compiled = _lower(function, arguments, cards).compile(options)
+        _lower(function, arguments, 1).compile(_OPTIONS | _WITH_COSTS | {"xla_dump_to": dump})
         (sequence,) = Path(dump).glob("*.thunk_sequence.txt")
         found = _LAUNCH_LINE.findall(sequence.read_text("utf-8"))
-    sizes = {
+    return {
         name: Launch(*(math.prod(map(int, axes.split(","))) for axes in launch))
         for name, *launch in found
     }
-    # A slice becomes a copy, which launches no kernel.
-    kernels = (k for k in traffic(compiled) if k.opcode == "fusion" and "_slice" not in k.name)
-    return {kernel: sizes[kernel.name] for kernel in kernels}

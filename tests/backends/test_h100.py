@@ -249,7 +249,7 @@ def test_threads_share_a_rows_statistics_as_in_the_stand_in(width):
     """The mean's accuracy rests on that order."""
     x = jax.ShapeDtypeStruct((1024, width), F32)
     launches = h100.launches(lambda x: deep_norm_fwd(x, x, alpha=2).rstd, x)
-    (launch,) = (size for kernel, size in launches.items() if "reduce" in kernel.name)
+    (launch,) = (size for name, size in launches.items() if "reduce" in name)
     threads = launch.blocks * launch.threads / 1024
     assert threads >= max(width / stand_ins.MOST_FOR_A_THREAD, stand_ins.WARP)
 
