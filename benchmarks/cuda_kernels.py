@@ -31,7 +31,7 @@ def kernel_faults(kernel: sass.Kernel) -> Iterator[str]:
     if len(kernel.dtypes) == 3:
         x, gx, y = (PACKS * (2 if dtype == "float32" else 1) for dtype in kernel.dtypes)
         # The backward has n's source, gx and dy; and for some options, dh, and x and gx again.
-        sources = x + y * (x != y)
+        sources = x if x == y else x + y
         backward = sources + 2 * x + 2 * gx + y, x + gx
         loads, stores = (x + gx, x + y) if kernel.name == "ForwardRows" else backward
         loads *= 2 if kernel.count_of("LDGSTS") else 1  # Before the loop, and in it.

@@ -1,23 +1,22 @@
-"""The public functions: check the arguments, fill in defaults, and bind a primitive."""
+"""The public functions and their documentation. `_call` does their work."""
 
 from __future__ import annotations  # So that help() prints ArrayLike, and not all that it means.
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Literal, NamedTuple, TypedDict, Unpack, overload
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_deepnorm import _backends, _block, _checks, _operands
 from jax_deepnorm._backends import Implementation
+from jax_deepnorm._call import checks, operands, shapes
+from jax_deepnorm._call.norm import call_norm
+from jax_deepnorm._call.operator import call_operator
 from jax_deepnorm._op import dropout
-from jax_deepnorm._op.operation import Operation
-from jax_deepnorm._op.options import Norm, Options, Save
-from jax_deepnorm._op.signatures import BACKWARD, FORWARD, Arrays, DType, Signature, compute_dtype
-from jax_deepnorm._rules import jvp, meshes, primitives
+from jax_deepnorm._op.options import Norm, Save
+from jax_deepnorm._op.signatures import BACKWARD, FORWARD
+from jax_deepnorm._rules import jvp
 from jax_deepnorm._rules.caching import call_jitted
 
 jvp.register()
@@ -96,7 +95,7 @@ def deep_norm(
 ) -> Array | tuple[Array, Array]: ...
 
 
-@_checks.needs_gx(1)
+@checks.needs_gx(1)
 def deep_norm(
     x: ArrayLike,
     gx: ArrayLike,
@@ -179,12 +178,25 @@ def deep_norm(
         ValueError: For a wrong shape or value, or a call that a named backend cannot take.
         RuntimeError: If a named backend is not available.
     """
-    arrays = _checks.arrays(x=x, gx=gx)
-    _checks.same_shape(arrays, "gx")
-    arrays |= _checks.given(gamma=gamma, beta=beta, branch_bias=branch_bias)
-    factors = {"alpha": alpha} | ({} if branch_scale is None else {"branch_scale": branch_scale})
-    shared = epsilon, zero_centered_gamma, dtype, feature_ndim, implementation, save, forward_mode
-    outputs = _run(norm, arrays, *shared, factors, dropout_rate, dropout_key, return_sum)
+    arrays = checks.arrays(x=x, gx=gx)
+    shapes.check_same_as_x(arrays, "gx")
+    arrays |= checks.given(gamma=gamma, beta=beta, branch_bias=branch_bias)
+    outputs = call_norm(
+        arrays,
+        norm=norm,
+        epsilon=epsilon,
+        zero_centered_gamma=zero_centered_gamma,
+        dtype=dtype,
+        feature_ndim=feature_ndim,
+        implementation=implementation,
+        save=save,
+        forward_mode=forward_mode,
+        alpha=alpha,
+        branch_scale=branch_scale,
+        dropout_rate=dropout_rate,
+        dropout_key=dropout_key,
+        return_sum=return_sum,
+    )
     return (outputs["y"], outputs["h"]) if return_sum else outputs["y"]
 
 
@@ -216,10 +228,20 @@ def layer_norm(
     y = layer_norm(x, jnp.ones(64), jnp.zeros(64), dtype=jnp.bfloat16)
     ```
     """
-    arrays = _checks.arrays(x=x) | _checks.given(gamma=gamma, beta=beta)
-    _checks.one_axis_unless_stated(arrays, feature_ndim)
-    shared = epsilon, zero_centered_gamma, dtype, feature_ndim, implementation, save, forward_mode
-    return _run("layer", arrays, *shared, factors={})["y"]
+    arrays = checks.arrays(x=x) | checks.given(gamma=gamma, beta=beta)
+    shapes.check_one_axis_unless_stated(arrays, feature_ndim)
+    outputs = call_norm(
+        arrays,
+        norm="layer",
+        epsilon=epsilon,
+        zero_centered_gamma=zero_centered_gamma,
+        dtype=dtype,
+        feature_ndim=feature_ndim,
+        implementation=implementation,
+        save=save,
+        forward_mode=forward_mode,
+    )
+    return outputs["y"]
 
 
 def rms_norm(
@@ -251,10 +273,20 @@ def rms_norm(
     own = rms_norm(q, jnp.ones((4, 16)), feature_ndim=1)  # The same, with a scale for each head.
     ```
     """
-    arrays = _checks.arrays(x=x) | _checks.given(gamma=gamma, beta=beta)
-    _checks.one_axis_unless_stated(arrays, feature_ndim)
-    shared = epsilon, zero_centered_gamma, dtype, feature_ndim, implementation, save, forward_mode
-    return _run("rms", arrays, *shared, factors={})["y"]
+    arrays = checks.arrays(x=x) | checks.given(gamma=gamma, beta=beta)
+    shapes.check_one_axis_unless_stated(arrays, feature_ndim)
+    outputs = call_norm(
+        arrays,
+        norm="rms",
+        epsilon=epsilon,
+        zero_centered_gamma=zero_centered_gamma,
+        dtype=dtype,
+        feature_ndim=feature_ndim,
+        implementation=implementation,
+        save=save,
+        forward_mode=forward_mode,
+    )
+    return outputs["y"]
 
 
 def dropout_mask(
@@ -286,15 +318,15 @@ def dropout_mask(
     `jax_debug_key_reuse` checks. Under `vmap`, map over split keys, and under `shard_map`, fold in
     `jax.lax.axis_index`, or every example or shard repeats one mask.
     """
-    threshold = dropout.threshold(_checks.rate("rate", rate))
-    shape = _checks.mask_shape(shape, feature_ndim)
+    threshold = dropout.threshold(checks.rate("rate", rate))
+    shape = shapes.mask_shape(shape, feature_ndim)
     if not threshold:
         return jnp.ones(shape, bool)
     static = {"threshold": threshold, "shape": shape, "feature_ndim": int(feature_ndim)}
-    return call_jitted(_dropout_mask, _checks.key_words("key", key), **static)
+    return call_jitted(_dropout_mask, checks.key_words("key", key), **static)
 
 
-@_checks.needs_gx(1)
+@checks.needs_gx(1)
 def deep_norm_fwd(
     x: ArrayLike,
     gx: ArrayLike,
@@ -327,13 +359,21 @@ def deep_norm_fwd(
         The named tuple `(y, mean, rstd)`, where `rstd = 1/sqrt(var(h) + epsilon)`. The last two
             have the arithmetic's dtype, and x's shape with 1 for each normalised axis.
     """
-    arrays = _checks.arrays(x=x, gx=gx) | _checks.given(gamma=gamma, beta=beta)
-    _checks.same_shape(arrays, "gx")
-    features = _checks.feature_shape(arrays)
-    return Forward(**_run_operator(FORWARD, arrays, features, alpha, implementation, epsilon))
+    arrays = checks.arrays(x=x, gx=gx) | checks.given(gamma=gamma, beta=beta)
+    shapes.check_same_as_x(arrays, "gx")
+    feature_ndim = len(shapes.feature_shape(arrays))
+    results = call_operator(
+        FORWARD,
+        arrays,
+        feature_ndim=feature_ndim,
+        alpha=alpha,
+        implementation=implementation,
+        epsilon=epsilon,
+    )
+    return Forward(**results)
 
 
-@_checks.needs_gx(2)
+@checks.needs_gx(2)
 def deep_norm_grad(
     dy: ArrayLike,
     x: ArrayLike,
@@ -357,112 +397,17 @@ def deep_norm_grad(
     Returns:
         The named tuple `(dx, dgx, dbeta, dgamma)`. The last two have the arithmetic's dtype.
     """
-    arrays = _checks.arrays(dy=dy, x=x, gx=gx, mean=mean, rstd=rstd) | _checks.given(gamma=gamma)
-    _checks.same_shape(arrays, "dy", "gx")
-    _checks.statistics_shape(arrays)
-    features = _checks.normalised_shape(arrays)
-    return Gradients(**_run_operator(BACKWARD, arrays, features, alpha, implementation))
-
-
-def _run(
-    norm: Norm,
-    arrays: Arrays,
-    epsilon: float,
-    zero_centered_gamma: bool,
-    dtype: DTypeLike | None,
-    feature_ndim: int | None,
-    implementation: Implementation | None,
-    save: Save,
-    forward_mode: bool,
-    factors: Mapping[str, ArrayLike],
-    dropout_rate: float = 0.0,
-    dropout_key: ArrayLike | None = None,
-    return_sum: bool = False,
-) -> Arrays:
-    _checks.modes(norm, return_sum, save)
-    y_dtype = None if dtype is None else _checks.output_dtype("dtype", dtype)
-    arrays, static, wide = _sort_factors(arrays, factors, y_dtype)
-    x, feature_ndim = arrays["x"], _checks.feature_ndim(arrays, feature_ndim)
-    rate = _checks.rate("dropout_rate", dropout_rate)
-    gain = static["branch_scale"] / _checks.share_kept(rate)
-    options = Options(
-        static["alpha"],
-        _backends.resolve(implementation, wide, meshes.splits_rows(jax.typeof(x), feature_ndim)),
-        _checks.epsilon(epsilon, wide),
-        _checks.finite("branch_scale / (1 - dropout_rate)", gain, wide),
-        dropout.threshold(rate),
-        norm,
-        bool(return_sum),
-        save,
-        _checks.flag("forward_mode", forward_mode),
+    arrays = checks.arrays(dy=dy, x=x, gx=gx, mean=mean, rstd=rstd) | checks.given(gamma=gamma)
+    shapes.check_same_as_x(arrays, "dy", "gx")
+    feature_ndim = len(shapes.feature_shape_of_backward(arrays))
+    results = call_operator(
+        BACKWARD, arrays, feature_ndim=feature_ndim, alpha=alpha, implementation=implementation
     )
-    if options.threshold:
-        _checks.mask_shape(x.shape, feature_ndim)
-        arrays["dropout_key"] = _checks.key_words("dropout_key", dropout_key)
-    zero_centered = _checks.flag("zero_centered_gamma", zero_centered_gamma)
-    y_dtype = x.dtype if y_dtype is None else y_dtype
-    block = _block.Block(options, feature_ndim, wide, y_dtype, zero_centered)
-    return call_jitted(_block.run, arrays, block=block)
-
-
-def _sort_factors(
-    arrays: Arrays, factors: Mapping[str, ArrayLike], y_dtype: DType | None = None
-) -> tuple[dict[str, Array], dict[str, float], DType]:
-    """The arrays with the factors that are not static, the others, and the arithmetic's dtype.
-
-    A scalar factor has no say in that dtype.
-    """
-    shaped = {name: value for name, value in factors.items() if getattr(value, "shape", ())}
-    arrays = {**arrays, **_checks.arrays(**shaped)}
-    if y_dtype is not None and y_dtype == np.float64:
-        wide: DType = np.dtype(np.float64)
-    else:
-        arrays = dict(_checks.weak_types_yield(arrays))
-        wide = compute_dtype(arrays.values())
-    static = {"alpha": 1.0, "branch_scale": 1.0}
-    for name in factors.keys() - shaped.keys():
-        if isinstance(factor := _checks.scalar_factor(name, factors[name], wide), float):
-            static[name] = factor
-        else:
-            arrays[name] = factor
-    return arrays, static, wide
-
-
-def _run_operator(
-    signature: Signature,
-    arrays: Arrays,
-    features: tuple[int, ...],
-    alpha: ArrayLike,
-    implementation: Implementation | None,
-    epsilon: float = 0.0,
-) -> Arrays:
-    _checks.scalar("alpha", alpha)
-    arrays, static, wide = _sort_factors(arrays, {"alpha": alpha})
-    split = meshes.splits_rows(jax.typeof(arrays["x"]), len(features))
-    backend = _backends.resolve(implementation, wide, split)
-    options = Options(static["alpha"], backend, _checks.epsilon(epsilon, wide))
-    return call_jitted(
-        _operator,
-        arrays,
-        signature=signature,
-        options=options,
-        feature_ndim=len(features),
-        wide=wide,
-    )
-
-
-def _operator(
-    arrays: Arrays, signature: Signature, options: Options, feature_ndim: int, wide: DType
-) -> Arrays:
-    layout = _operands.layout(arrays["x"], feature_ndim, options)
-    operands = _operands.complete(signature, arrays, layout, wide)
-    results = primitives.bind(Operation.on(operands, signature, options), operands)
-    like = {"y": "x", "dx": "x", "dgx": "gx"}
-    return results | {n: meshes.like(results[n], arrays[like[n]]) for n in like if n in results}
+    return Gradients(**results)
 
 
 def _dropout_mask(
     key_words: Array, threshold: int, shape: tuple[int, ...], feature_ndim: int
 ) -> Array:
-    row_key = dropout.row_keys(key_words, _operands.row_numbers(shape, feature_ndim))
+    row_key = dropout.row_keys(key_words, operands.row_numbers(shape, feature_ndim))
     return dropout.keep(row_key, shape[-feature_ndim:], threshold)

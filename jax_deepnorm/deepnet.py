@@ -17,7 +17,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_deepnorm import _checks, _gains, _graphs
+from jax_deepnorm._call import checks
+from jax_deepnorm._recipe import gains, graphs
 
 __all__ = ["Constants", "decoder_only", "encoder_decoder", "encoder_only", "rescale", "scaled"]
 
@@ -37,7 +38,7 @@ class Constants(NamedTuple):
 def _depth(name: str, layers: int) -> int:
     if isinstance(layers, bool) or not isinstance(layers, numbers.Integral):
         raise TypeError(f"{name} must be an integer, got {layers!r}.")
-    if _checks.finite(name, layers, np.dtype(np.float32)) < 1:
+    if checks.finite(name, layers, np.dtype(np.float32)) < 1:
         raise ValueError(f"{name} must be at least 1, got {layers}.")
     return int(layers)
 
@@ -70,13 +71,13 @@ def encoder_decoder(encoder_layers: int, decoder_layers: int) -> tuple[Constants
 
 
 def _scaled_values(
-    initializer: Callable[..., _Tree], gain: _gains.Gain, /, *args: object, **kwargs: object
+    initializer: Callable[..., _Tree], gain: gains.Gain, /, *args: object, **kwargs: object
 ) -> _Tree:
-    return _gains.times(initializer(*args, **kwargs), gain)
+    return gains.times(initializer(*args, **kwargs), gain)
 
 
 def scaled(
-    initializer: Callable[_Arguments, _Tree], gain: _gains.GainLike
+    initializer: Callable[_Arguments, _Tree], gain: gains.GainLike
 ) -> Callable[_Arguments, _Tree]:
     """An initializer that gives `gain` times what `initializer` does, partition metadata kept.
 
@@ -85,7 +86,7 @@ def scaled(
             for one of Keras's, it is another that Keras can save.
         gain: A number, or an array that broadcasts to the parameter's shape.
     """
-    gain = _gains.checked(gain)
+    gain = gains.checked(gain)
     if not callable(initializer):
         raise TypeError(
             f"initializer must be callable, got {initializer!r}. "
@@ -122,7 +123,7 @@ def _matching_whole_keys(pattern: _Pattern) -> re.Pattern[str]:
         raise ValueError(f"{pattern!r} is not a regular expression: {error.msg}.") from None
 
 
-def rescale(params: _Tree, gain: _gains.GainLike, patterns: _Pattern | Iterable[_Pattern]) -> _Tree:
+def rescale(params: _Tree, gain: gains.GainLike, patterns: _Pattern | Iterable[_Pattern]) -> _Tree:
     """A copy of `params` in which floating-point arrays at matching paths are multiplied by `gain`.
 
     A path is an array's keys joined by "/", such as "layers/attention/value/kernel". Rates,
@@ -144,24 +145,26 @@ def rescale(params: _Tree, gain: _gains.GainLike, patterns: _Pattern | Iterable[
         ValueError: If a pattern matches no array, with a list of paths. So give each matrix a
             pattern of its own: "(value|out)/kernel" would be content with `out` alone.
     """
-    factor = _gains.checked(gain)
+    factor = gains.checked(gain)
     patterns = [patterns] if isinstance(patterns, str | bytes | re.Pattern) else list(patterns)
     if not patterns:
         raise ValueError("patterns is empty, so nothing would be scaled.")
     found = [
         (path, place)
-        for path, place, leaf in _graphs.leaves(params)
-        if any(map(_is_floating, _graphs.contents(leaf)))
+        for path, place, leaf in graphs.leaves(params)
+        if any(map(_is_floating, graphs.contents(leaf)))
     ]
-    chosen: dict[_graphs.Place, str] = {}
+    chosen: dict[graphs.Place, str] = {}
     for pattern in patterns:
         regex = _matching_whole_keys(pattern)
         if not (matches := {place: path for path, place in found if regex.search(path)}):
-            shown = ", ".join(path for path, _ in found[:20]) + ", ..." * (len(found) > 20)
+            shown = ", ".join(path for path, _ in found[:20])
+            if len(found) > 20:
+                shown += ", ..."
             raise ValueError(f"{pattern!r} matches no parameter. The paths are: {shown}")
         chosen |= matches
 
-    def change(place: _graphs.Place, leaf: object) -> object:
+    def change(place: graphs.Place, leaf: object) -> object:
         def scale(value: object) -> object:
             if place not in chosen or not _is_floating(value):
                 return value
@@ -170,8 +173,8 @@ def rescale(params: _Tree, gain: _gains.GainLike, patterns: _Pattern | Iterable[
                     f"rescale cannot copy the {type(value).__name__} at {chosen[place]}. Pass its "
                     "array, which for a weight of Keras is weight.value."
                 )
-            return _gains.times(value, factor, chosen[place])
+            return gains.times(value, factor, chosen[place])
 
-        return _graphs.map_contents(scale, leaf)
+        return graphs.map_contents(scale, leaf)
 
-    return _graphs.copy(params, change)
+    return graphs.copy(params, change)

@@ -11,8 +11,9 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_deepnorm import _checks, _drop_in, _layers
 from jax_deepnorm._api import Implementation, Norm, Save
+from jax_deepnorm._call import checks
+from jax_deepnorm._layers import drop_in, residual
 
 __all__ = ["DeepNorm", "LayerNorm", "RMSNorm"]
 
@@ -81,38 +82,38 @@ class DeepNorm(eqx.Module):
         forward_mode: bool = True,
         output_dtype: DTypeLike | None = None,
     ) -> None:
-        _checks.modes(norm, return_sum, save)
-        self.use_weight = _checks.flag("use_weight", use_weight)
-        self.use_bias = _checks.flag("use_bias", use_bias)
-        self.zero_centered_gamma = _checks.flag("zero_centered_gamma", zero_centered_gamma)
-        self.return_sum = _checks.flag("return_sum", return_sum)
-        self.forward_mode = _checks.flag("forward_mode", forward_mode)
-        use_branch_bias = _checks.flag("use_branch_bias", use_branch_bias)
-        inference = _checks.flag("inference", inference)
+        checks.modes(norm, return_sum, save)
+        self.use_weight = checks.flag("use_weight", use_weight)
+        self.use_bias = checks.flag("use_bias", use_bias)
+        self.zero_centered_gamma = checks.flag("zero_centered_gamma", zero_centered_gamma)
+        self.return_sum = checks.flag("return_sum", return_sum)
+        self.forward_mode = checks.flag("forward_mode", forward_mode)
+        use_branch_bias = checks.flag("use_branch_bias", use_branch_bias)
+        inference = checks.flag("inference", inference)
         self.shape = tuple(map(int, np.ravel(shape)))
         unit = jnp.zeros if zero_centered_gamma else jnp.ones
         self.weight = unit(shape, dtype) if use_weight else None
         self.bias = jnp.zeros(shape, dtype) if use_bias else None
         self.branch_bias = jnp.zeros(shape, dtype) if use_branch_bias else None
         if not getattr(alpha, "shape", ()):
-            alpha = _checks.scalar_factor("alpha", alpha, np.dtype(np.float64))
+            alpha = checks.scalar_factor("alpha", alpha, np.dtype(np.float64))
         self.fixed_alpha = alpha if isinstance(alpha, float) else None
-        self.learned_alpha = None if isinstance(alpha, float) else _checks.array("alpha", alpha)
-        rate = _checks.rate("dropout_rate", dropout_rate)
+        self.learned_alpha = None if isinstance(alpha, float) else checks.array("alpha", alpha)
+        rate = checks.rate("dropout_rate", dropout_rate)
         self.dropout = eqx.nn.Dropout(rate, inference) if rate else None
         self.eps = eps
         self.norm = norm
         self.implementation = implementation
         self.save = save
         if output_dtype is not None:
-            output_dtype = _checks.output_dtype("output_dtype", output_dtype)
+            output_dtype = checks.output_dtype("output_dtype", output_dtype)
         self.output_dtype = output_dtype
 
     def __setstate__(self, state: Mapping[str, object]) -> None:
         """A pickle may be older than `output_dtype`."""
         vars(self).update({"output_dtype": None, **state})
 
-    @_checks.needs_gx(2)
+    @checks.needs_gx(2)
     def __call__(
         self,
         x: ArrayLike,
@@ -127,7 +128,7 @@ class DeepNorm(eqx.Module):
         x may have leading axes too. One key then gives each of its rows a different mask.
         """
         dropout = self.dropout if self.dropout and not inference else eqx.nn.Dropout(0.0)
-        _layers.check_switch("inference", inference, dropout.inference)
+        residual.check_switch("inference", inference, dropout.inference)
         if isinstance(dropout.p, jax.core.Tracer):
             raise TypeError(
                 "the dropout rate must be known at trace time, and this layer's is traced. "
@@ -135,13 +136,15 @@ class DeepNorm(eqx.Module):
             )
         alpha = self.fixed_alpha if self.learned_alpha is None else self.learned_alpha
         assert alpha is not None
-        rate_and_key = _layers.dropout(
+        rate_and_key = residual.dropout(
             dropout.p,
             lambda: dropout.inference if inference is None else inference,
             lambda: _required(key),
         )
-        parameters = _layers.Parameters(self.shape, alpha, self.weight, self.bias, self.branch_bias)
-        return _layers.apply(
+        parameters = residual.Parameters(
+            self.shape, alpha, self.weight, self.bias, self.branch_bias
+        )
+        return residual.apply(
             self, x, gx, parameters, branch_scale, rate_and_key, self.eps, self.output_dtype
         )
 
@@ -155,7 +158,7 @@ def _required(key: Array | None) -> Array:
     return key
 
 
-@_drop_in.follows_patches("__call__")
+@drop_in.follows_patches("__call__")
 class LayerNorm(eqx.nn.LayerNorm):
     """`eqx.nn.LayerNorm` on our kernels, with the same arguments, leaves and output dtype."""
 
@@ -165,7 +168,7 @@ class LayerNorm(eqx.nn.LayerNorm):
         return _call(self, _EquinoxLayerNorm, "layer", x, state)
 
 
-@_drop_in.follows_patches("__call__")
+@drop_in.follows_patches("__call__")
 class RMSNorm(eqx.nn.RMSNorm):
     """`eqx.nn.RMSNorm` on our kernels, with the same arguments, leaves and output dtype."""
 
@@ -183,11 +186,11 @@ def _call(
     state: object,
 ) -> Array | tuple[Array, object]:
     parameters = layer.weight if layer.use_weight else None, layer.bias if layer.use_bias else None
-    ndim = _drop_in.fused_ndim(x, range(len(layer.shape)), layer.eps)
+    ndim = drop_in.fused_ndim(x, range(len(layer.shape)), layer.eps)
     followed = "shape", "eps", "use_weight", "use_bias", "dtype", "elementwise_affine"
-    if ndim and x.shape == layer.shape and _drop_in.sets_only(layer, parent, followed):
+    if ndim and x.shape == layer.shape and drop_in.sets_only(layer, parent, followed):
         cast = [None if each is None else each.astype(jnp.float32) for each in parameters]
-        y = _drop_in.normalise(norm, x, cast, ndim, layer.eps, x.dtype)
+        y = drop_in.normalise(norm, x, cast, ndim, layer.eps, x.dtype)
     else:
         y = parent.__call__(layer, x)  # type: ignore[arg-type]
     return y if state is _NO_STATE else (y, state)

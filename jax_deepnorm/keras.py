@@ -13,9 +13,11 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 from keras import constraints, initializers, regularizers
 
-from jax_deepnorm import _checks, _drop_in, _gains, _layers
 from jax_deepnorm._api import Implementation, Norm, Save
+from jax_deepnorm._call import checks
+from jax_deepnorm._layers import drop_in, residual
 from jax_deepnorm._op.signatures import compute_dtype
+from jax_deepnorm._recipe import gains
 
 __all__ = ["DeepNorm", "LayerNormalization", "RMSNormalization"]
 
@@ -87,15 +89,15 @@ class DeepNorm(keras.layers.Layer):
             )
         if isinstance(alpha, keras.Variable):
             raise TypeError("alpha must be numbers, got a Variable. Use trainable_alpha=True.")
-        _checks.modes(norm, return_sum, save)
+        checks.modes(norm, return_sum, save)
         super().__init__(**kwargs)
         self.autocast = False  # A float32 stream must not be narrowed before the sum.
         self.supports_masking = True
         self.alpha = np.asarray(alpha).tolist()
         self.axis = axis
         self.epsilon = epsilon
-        self.center = _checks.flag("center", center)
-        self.scale = _checks.flag("scale", scale)
+        self.center = checks.flag("center", center)
+        self.scale = checks.flag("scale", scale)
         unit = "zeros" if zero_centered_gamma else "ones"
         self.beta_initializer = initializers.get(beta_initializer)
         self.gamma_initializer = initializers.get(gamma_initializer or unit)
@@ -103,29 +105,29 @@ class DeepNorm(keras.layers.Layer):
         self.gamma_regularizer = regularizers.get(gamma_regularizer)
         self.beta_constraint = constraints.get(beta_constraint)
         self.gamma_constraint = constraints.get(gamma_constraint)
-        self.trainable_alpha = _checks.flag("trainable_alpha", trainable_alpha)
-        self.use_branch_bias = _checks.flag("use_branch_bias", use_branch_bias)
-        self.dropout_rate = _checks.rate("dropout_rate", dropout_rate)
+        self.trainable_alpha = checks.flag("trainable_alpha", trainable_alpha)
+        self.use_branch_bias = checks.flag("use_branch_bias", use_branch_bias)
+        self.dropout_rate = checks.rate("dropout_rate", dropout_rate)
         self.seed = seed
         if self.dropout_rate:
             self.seed_generator = keras.random.SeedGenerator(seed)
         self.norm = norm
-        self.zero_centered_gamma = _checks.flag("zero_centered_gamma", zero_centered_gamma)
-        self.return_sum = _checks.flag("return_sum", return_sum)
+        self.zero_centered_gamma = checks.flag("zero_centered_gamma", zero_centered_gamma)
+        self.return_sum = checks.flag("return_sum", return_sum)
         self.implementation = implementation
         self.save = save
-        self.forward_mode = _checks.flag("forward_mode", forward_mode)
+        self.forward_mode = checks.flag("forward_mode", forward_mode)
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         call = super().__call__
         is_ours = type(self).call is DeepNorm.call  # A subclass may take other arguments.
-        return (_checks.needs_gx(1)(call) if is_ours else call)(*args, **kwargs)
+        return (checks.needs_gx(1)(call) if is_ours else call)(*args, **kwargs)
 
     def build(self, x_shape: _Shape, gx_shape: _Shape | None = None) -> None:
         _check_same_shape(x_shape, gx_shape)
         self._features = _normalised_shape(self.axis, tuple(x_shape))
         if self.scale and self.save == "output":
-            _layers.check_initial_scale(
+            residual.check_initial_scale(
                 lambda: self.gamma_initializer(self._features, dtype=self.variable_dtype),
                 self.zero_centered_gamma,
                 "gamma_initializer",
@@ -155,15 +157,15 @@ class DeepNorm(keras.layers.Layer):
 
         The inputs are never narrowed, and h has x's dtype. Dropout is off unless `training`.
         """
-        _layers.check_switch("training", training)
+        residual.check_switch("training", training)
         alpha = self.alpha if self.learned_alpha is None else self.learned_alpha.value
         alpha = np.array(alpha, compute_dtype([x])) if isinstance(alpha, list) else alpha
         values = (None if w is None else w.value for w in (self.gamma, self.beta, self.branch_bias))
-        parameters = _layers.Parameters(self._features, alpha, *values)
-        dropout = _layers.dropout(
+        parameters = residual.Parameters(self._features, alpha, *values)
+        dropout = residual.dropout(
             self.dropout_rate, lambda: not training, lambda: self.seed_generator.next()
         )
-        return _layers.apply(
+        return residual.apply(
             self, x, gx, parameters, branch_scale, dropout, self.epsilon, self.compute_dtype
         )
 
@@ -202,7 +204,7 @@ def _check_same_shape(x: _Shape, gx: _Shape | None) -> None:
 
 
 def _normalised_shape(axis: int | Sequence[int], shape: tuple[int | None, ...]) -> tuple[int, ...]:
-    axes = sorted(int(a) - len(shape) * (a >= 0) for a in np.ravel(axis))
+    axes = sorted(int(a) - len(shape) if a >= 0 else int(a) for a in np.ravel(axis))
     sizes = tuple(size for size in shape[-len(axes) :] if size is not None)
     if axes != list(range(-len(axes), 0)) or not 0 < len(axes) == len(sizes):
         raise ValueError(
@@ -213,26 +215,26 @@ def _normalised_shape(axis: int | Sequence[int], shape: tuple[int | None, ...]) 
 
 
 @keras.saving.register_keras_serializable("jax_deepnorm")
-@_drop_in.follows_patches("call")
+@drop_in.follows_patches("call")
 class LayerNormalization(keras.layers.LayerNormalization):
     """Keras's layer on our kernels, with the same arguments, weights, name and output dtype."""
 
     def call(self, inputs: Array) -> Array:
         followed = {*_WEIGHT_ARGUMENTS, "axis", "epsilon", "center", "scale"}
         y = None
-        if not self.rms_scaling and _drop_in.sets_only(self, _KerasLayerNorm, followed):
+        if not self.rms_scaling and drop_in.sets_only(self, _KerasLayerNorm, followed):
             y = _fused(self, "layer", inputs, self.compute_dtype, self.gamma, self.beta)
         return super().call(inputs) if y is None else y
 
 
 @keras.saving.register_keras_serializable("jax_deepnorm")
-@_drop_in.follows_patches("call")
+@drop_in.follows_patches("call")
 class RMSNormalization(keras.layers.RMSNormalization):
     """Keras's layer on our kernels, with the same arguments, weights, name and output dtype."""
 
     def call(self, x: Array) -> Array:
         y = None
-        if _drop_in.sets_only(self, _KerasRMSNorm, ("axis", "epsilon")):
+        if drop_in.sets_only(self, _KerasRMSNorm, ("axis", "epsilon")):
             y = _fused(self, "rms", x, x.dtype, self.scale)
         return super().call(x) if y is None else y
 
@@ -248,20 +250,20 @@ def _fused(
     if keras.config.backend() != "jax":
         return None
     values = [None if weight is None else weight.value for weight in weights]
-    ndim = _drop_in.fused_ndim(x, layer.axis, layer.epsilon, dtype, *values)
-    return _drop_in.normalise(norm, x, values, ndim, layer.epsilon, dtype) if ndim else None
+    ndim = drop_in.fused_ndim(x, layer.axis, layer.epsilon, dtype, *values)
+    return drop_in.normalise(norm, x, values, ndim, layer.epsilon, dtype) if ndim else None
 
 
 @keras.saving.register_keras_serializable("jax_deepnorm", "Scaled")
 class _Scaled(initializers.Initializer):
     """What `deepnet.scaled` makes of a Keras initializer."""
 
-    def __init__(self, initializer: _Identifier, gain: _gains.GainLike) -> None:
-        self.initializer, self.gain = initializers.get(initializer), _gains.checked(gain)
+    def __init__(self, initializer: _Identifier, gain: gains.GainLike) -> None:
+        self.initializer, self.gain = initializers.get(initializer), gains.checked(gain)
 
     def __call__(self, shape: Sequence[int], dtype: DTypeLike | None = None) -> Array:
         values: Array = self.initializer(shape, dtype=dtype)
-        return _gains.times(values, self.gain)
+        return gains.times(values, self.gain)
 
     def get_config(self) -> dict[str, object]:
         gain = np.asarray(self.gain).tolist()
@@ -272,7 +274,7 @@ class _Scaled(initializers.Initializer):
 class _ScaledVariance(_Scaled, initializers.VarianceScaling):
     """`EinsumDense` tells only a `VarianceScaling` which axes are inputs, in a changed copy."""
 
-    def __init__(self, initializer: _Identifier, gain: _gains.GainLike, **changes: object) -> None:
+    def __init__(self, initializer: _Identifier, gain: gains.GainLike, **changes: object) -> None:
         super().__init__(initializer, gain)
         if changes:
             self.initializer = self.initializer.from_config(self.initializer.get_config() | changes)

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_deepnorm import _checks, _drop_in, _layers
 from jax_deepnorm._api import Implementation, Norm, Save
+from jax_deepnorm._call import checks, shapes
+from jax_deepnorm._layers import drop_in, residual, unit_scale
 
 __all__ = ["DeepNorm", "LayerNorm", "RMSNorm"]
 
@@ -47,7 +48,7 @@ class DeepNorm(nn.Module):
     use_bias: bool = True
     use_scale: bool = True
     bias_init: nn.initializers.Initializer = nn.initializers.zeros
-    scale_init: nn.initializers.Initializer = _layers.unit_scale
+    scale_init: nn.initializers.Initializer = unit_scale
     implementation: Implementation | None = None
     save: Save = "inputs"
     forward_mode: bool = False
@@ -61,7 +62,7 @@ class DeepNorm(nn.Module):
     branch_bias_init: nn.initializers.Initializer | None = None
 
     @nn.compact
-    @_checks.needs_gx(2)
+    @checks.needs_gx(2)
     def __call__(
         self,
         x: ArrayLike,
@@ -75,36 +76,36 @@ class DeepNorm(nn.Module):
         Pass by position what `nn.vmap` maps or `nn.remat` marks static, as `deterministic` is in
         `nn.remat(DeepNorm, static_argnums=3)`.
         """
-        features = _checks.feature_shape(_checks.arrays(x=x))
-        _layers.check_switch("deterministic", self.deterministic, deterministic)
+        features = shapes.feature_shape(checks.arrays(x=x))
+        residual.check_switch("deterministic", self.deterministic, deterministic)
         scale = bias = branch_bias = None
-        if _checks.flag("use_scale", self.use_scale):
-            centered = _checks.flag("zero_centered_gamma", self.zero_centered_gamma)
-            scale_init = _layers.scale_initializer(self.scale_init, centered)
+        if checks.flag("use_scale", self.use_scale):
+            centered = checks.flag("zero_centered_gamma", self.zero_centered_gamma)
+            scale_init = residual.scale_initializer(self.scale_init, centered)
             if self.save == "output" and self.is_initializing():
-                _layers.check_initial_scale(
+                residual.check_initial_scale(
                     lambda: scale_init(jax.random.key(0), features, self.param_dtype),
                     centered,
                     "scale_init",
                 )
             scale = self.param("scale", scale_init, features, self.param_dtype)
-        if _checks.flag("use_bias", self.use_bias):
+        if checks.flag("use_bias", self.use_bias):
             bias = self.param("bias", self.bias_init, features, self.param_dtype)
-        if _checks.flag("use_branch_bias", self.use_branch_bias):
+        if checks.flag("use_branch_bias", self.use_branch_bias):
             init = self.branch_bias_init or nn.initializers.zeros
             branch_bias = self.param("branch_bias", init, features, self.param_dtype)
-        dropout = _layers.dropout(
+        dropout = residual.dropout(
             self.dropout_rate,
             lambda: nn.merge_param("deterministic", self.deterministic, deterministic),
             lambda: self.make_rng(self.rng_collection) if rng is None else rng,
         )
-        parameters = _layers.Parameters(features, self.alpha, scale, bias, branch_bias)
-        return _layers.apply(
+        parameters = residual.Parameters(features, self.alpha, scale, bias, branch_bias)
+        return residual.apply(
             self, x, gx, parameters, branch_scale, dropout, self.epsilon, self.dtype
         )
 
 
-@_drop_in.follows_patches("__call__")
+@drop_in.follows_patches("__call__")
 class LayerNorm(nn.LayerNorm):
     """`nn.LayerNorm` on our kernels, with the same fields, parameters, name and output dtype."""
 
@@ -113,7 +114,7 @@ class LayerNorm(nn.LayerNorm):
         return _call(self, _FlaxLayerNorm, "layer", x, mask)
 
 
-@_drop_in.follows_patches("__call__")
+@drop_in.follows_patches("__call__")
 class RMSNorm(nn.RMSNorm):
     """`nn.RMSNorm` on our kernels, with the same fields, parameters, name and output dtype."""
 
@@ -130,19 +131,19 @@ def _call(
     mask: Array | None,
 ) -> Array:
     dtypes = layer.dtype, layer.param_dtype
-    ndim = _drop_in.fused_ndim(x, layer.reduction_axes, layer.epsilon, *dtypes)
-    followed = _drop_in.FLAX_ARGUMENTS | {"name", "parent"}
-    if not ndim or mask is not None or not _drop_in.sets_only(layer, parent, followed):
+    ndim = drop_in.fused_ndim(x, layer.reduction_axes, layer.epsilon, *dtypes)
+    followed = drop_in.FLAX_ARGUMENTS | {"name", "parent"}
+    if not ndim or mask is not None or not drop_in.sets_only(layer, parent, followed):
         # Unwrapped, or interceptors and `capture_intermediates` would see two calls.
         y: Array = inspect.unwrap(parent.__call__)(layer, x, mask=mask)
         return y
-    shape = [x.shape[axis] for axis in _drop_in.positive(layer.feature_axes, x.ndim)]
+    shape = [x.shape[axis] for axis in drop_in.positive(layer.feature_axes, x.ndim)]
 
     def parameter(name: str) -> Array | None:
         if not getattr(layer, f"use_{name}"):
             return None
         values = layer.param(name, getattr(layer, f"{name}_init"), shape, layer.param_dtype)
-        return _drop_in.along(layer.feature_axes, x, values)
+        return drop_in.along(layer.feature_axes, x, values)
 
     parameters = parameter("scale"), parameter("bias") if norm == "layer" else None
-    return _drop_in.normalise(norm, x, parameters, ndim, layer.epsilon, layer.dtype)
+    return drop_in.normalise(norm, x, parameters, ndim, layer.epsilon, layer.dtype)

@@ -12,8 +12,9 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_deepnorm import _checks, _drop_in, _layers
 from jax_deepnorm._api import Implementation, Norm, Save
+from jax_deepnorm._call import checks
+from jax_deepnorm._layers import drop_in, residual, unit_scale
 
 __all__ = ["DeepNorm", "LayerNorm", "RMSNorm"]
 
@@ -66,7 +67,7 @@ class DeepNorm(nnx.Module):
         use_bias: bool = True,
         use_scale: bool = True,
         bias_init: nnx.Initializer = nnx.initializers.zeros,
-        scale_init: nnx.Initializer = _layers.unit_scale,
+        scale_init: nnx.Initializer = unit_scale,
         implementation: Implementation | None = None,
         save: Save = "inputs",
         forward_mode: bool = False,
@@ -83,17 +84,17 @@ class DeepNorm(nnx.Module):
         bias_metadata: Mapping[str, object] = MappingProxyType({}),
         scale_metadata: Mapping[str, object] = MappingProxyType({}),
     ) -> None:
-        _checks.modes(norm, return_sum, save)
-        _layers.check_switch("deterministic", deterministic)
-        self.use_bias = _checks.flag("use_bias", use_bias)
-        self.use_scale = _checks.flag("use_scale", use_scale)
-        self.use_branch_bias = _checks.flag("use_branch_bias", use_branch_bias)
-        self.zero_centered_gamma = _checks.flag("zero_centered_gamma", zero_centered_gamma)
-        self.return_sum = _checks.flag("return_sum", return_sum)
-        self.forward_mode = _checks.flag("forward_mode", forward_mode)
-        scale_init = _layers.scale_initializer(scale_init, zero_centered_gamma)
+        checks.modes(norm, return_sum, save)
+        residual.check_switch("deterministic", deterministic)
+        self.use_bias = checks.flag("use_bias", use_bias)
+        self.use_scale = checks.flag("use_scale", use_scale)
+        self.use_branch_bias = checks.flag("use_branch_bias", use_branch_bias)
+        self.zero_centered_gamma = checks.flag("zero_centered_gamma", zero_centered_gamma)
+        self.return_sum = checks.flag("return_sum", return_sum)
+        self.forward_mode = checks.flag("forward_mode", forward_mode)
+        scale_init = residual.scale_initializer(scale_init, zero_centered_gamma)
         if use_scale and save == "output":
-            _layers.check_initial_scale(
+            residual.check_initial_scale(
                 lambda: scale_init(jax.random.key(0), (num_features,), param_dtype),
                 zero_centered_gamma,
                 "scale_init",
@@ -112,8 +113,8 @@ class DeepNorm(nnx.Module):
         elif use_branch_bias:  # With no key, so that later layers get those after a LayerNorm.
             self.branch_bias = parameter(jnp.zeros(num_features, param_dtype), bias_metadata)
         rate, keep = (
-            _checks.rate("dropout_rate", dropout_rate),
-            _checks.flag("keep_rngs", keep_rngs),
+            checks.rate("dropout_rate", dropout_rate),
+            checks.flag("keep_rngs", keep_rngs),
         )
         if rate and keep and (rng_collection in rngs or "default" in rngs):
             self.rngs = rngs[rng_collection].fork()
@@ -129,7 +130,7 @@ class DeepNorm(nnx.Module):
         self.rng_collection = rng_collection
         self.norm = norm
 
-    @_checks.needs_gx(2)
+    @checks.needs_gx(2)
     def __call__(
         self,
         x: ArrayLike,
@@ -140,16 +141,16 @@ class DeepNorm(nnx.Module):
         rngs: nnx.Rngs | nnx.RngStream | Array | None = None,
     ) -> Array | tuple[Array, Array]:
         """y, or `(y, h)` with `return_sum`. `deterministic` and `rngs` override the layer's."""
-        _layers.check_switch("deterministic", self.deterministic, deterministic)
+        residual.check_switch("deterministic", self.deterministic, deterministic)
         values = (None if p is None else p[...] for p in (self.scale, self.bias, self.branch_bias))
-        dropout = _layers.dropout(
+        dropout = residual.dropout(
             self.dropout_rate,
             lambda: bool(self.deterministic if deterministic is None else deterministic),
             lambda: self._draw_key(self.rngs if rngs is None else rngs),
         )
         scaled_by = cast(ArrayLike | None, branch_scale)
-        parameters = _layers.Parameters((self.num_features,), self.alpha, *values)
-        return _layers.apply(self, x, gx, parameters, scaled_by, dropout, self.epsilon, self.dtype)
+        parameters = residual.Parameters((self.num_features,), self.alpha, *values)
+        return residual.apply(self, x, gx, parameters, scaled_by, dropout, self.epsilon, self.dtype)
 
     def set_view(self, deterministic: bool | None = None) -> None:
         """For `nnx.view`. Flax reads the next lines, and needs their indent of two.
@@ -170,7 +171,7 @@ class DeepNorm(nnx.Module):
         return stream() if isinstance(stream, nnx.RngStream) else stream
 
 
-@_drop_in.follows_patches("__call__")
+@drop_in.follows_patches("__call__")
 class LayerNorm(nnx.LayerNorm):
     """`nnx.LayerNorm` on our kernels, with the same arguments, state and output dtype.
 
@@ -182,7 +183,7 @@ class LayerNorm(nnx.LayerNorm):
         return super().__call__(x, mask=mask) if y is None else y
 
 
-@_drop_in.follows_patches("__call__")
+@drop_in.follows_patches("__call__")
 class RMSNorm(nnx.RMSNorm):
     """`nnx.RMSNorm` on our kernels, with the same arguments, state and output dtype."""
 
@@ -199,13 +200,13 @@ def _fused(
     mask: Array | None,
     *variables: nnx.Param[Array] | None,
 ) -> Array | None:
-    followed = _drop_in.FLAX_ARGUMENTS | _OWN_ARGUMENTS
-    if mask is not None or not _drop_in.sets_only(layer, parent, followed):
+    followed = drop_in.FLAX_ARGUMENTS | _OWN_ARGUMENTS
+    if mask is not None or not drop_in.sets_only(layer, parent, followed):
         return None
     arrays = (x, *(None if variable is None else variable[...] for variable in variables))
     x, *values = cast(tuple[Array, ...], layer.promote_dtype(arrays, dtype=layer.dtype))
-    ndim = _drop_in.fused_ndim(x, layer.reduction_axes, layer.epsilon, layer.dtype, *values)
+    ndim = drop_in.fused_ndim(x, layer.reduction_axes, layer.epsilon, layer.dtype, *values)
     if not ndim:
         return None
-    parameters = [_drop_in.along(layer.feature_axes, x, each) for each in values]
-    return _drop_in.normalise(norm, x, parameters, ndim, layer.epsilon, layer.dtype)
+    parameters = [drop_in.along(layer.feature_axes, x, each) for each in values]
+    return drop_in.normalise(norm, x, parameters, ndim, layer.epsilon, layer.dtype)

@@ -3,7 +3,6 @@
 #include "common/capsules.h"
 #include "common/handlers.h"
 #include "cpu/dispatch.h"
-#include "cpu/split.h"
 
 PYBIND11_MODULE(_jax_deepnorm_native, module) {
   using namespace deepnorm;
@@ -13,14 +12,6 @@ PYBIND11_MODULE(_jax_deepnorm_native, module) {
   module.attr("ascend_resident") = Capsules(AscendResidentHandlers());
 
   module.def("cpu_instruction_set", [] { return cpu::SelectedKernels().instruction_set; });
-  module.def("cpu_split", [](int64_t rows, int64_t width) {  // For benchmarks/threads.py.
-    Forward forward{};
-    Backward backward{};
-    forward.groups = backward.groups = 1;
-    forward.rows = backward.rows = rows, forward.width = backward.width = width;
-    const cpu::Split first(forward), second(backward);
-    return pybind11::make_tuple(first.tasks, second.row_tasks, second.tasks);
-  });
   module.def("ascend_library", [](bool rms) {
     ascend::Cann::Get().RequirePair(rms);
     return ascend::Cann::Get().operator_library;

@@ -17,10 +17,10 @@ def _has_one_term(op: Operation) -> bool:
 
 
 def _bare(call: Call) -> Call:
-    """The same call with no option of the block, and with both of the norm's own sums."""
+    """The same call with no extras and no h, and with both of the norm's own sums."""
     op = call.op
     types = {n: aval for n, aval in call.operands.items() if n not in ("h", *names(EXTRAS))}
-    options = dataclasses.replace(op.options, gain=1.0, threshold=0, return_sum=False)
+    options = op.options.bare()
     if _has_one_term(op) or op.has_extras:
         # With float32 terms, the kernel's dgx is dh, unrounded.
         is_final = _has_one_term(op) and (op.signature is FORWARD or not op.has_branch)

@@ -29,7 +29,7 @@ def _bare(call: Call) -> Call:
     op = call.op
     h = call.stream.update(dtype=None if _stays_narrow(op) else np.float32)
     types = {**call.operands, "x": h, "dy": h}
-    options = dataclasses.replace(op.options, alpha=1.0, gain=1.0, threshold=0, return_sum=False)
+    options = dataclasses.replace(op.options.bare(), alpha=1.0)
     signature = FORWARD if op.signature is FORWARD else BACKWARD
     bare = Operation.on({"x": h}, signature, options, group_ndim=op.form.group_ndim)
     return dataclasses.replace(call, operands=types).narrowed(

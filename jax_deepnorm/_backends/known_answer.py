@@ -55,7 +55,8 @@ def check(
     x, gx, dy = rng.standard_normal((3, *SHAPE)) + 0.5
     gamma, beta = rng.standard_normal((2, SHAPE[1]))
     expected = solve({"x": x, "gx": gx, "gamma": gamma, "beta": beta, "dy": dy}, norm)
-    statistics = {name: expected[name] for name in ["mean"] * (norm == "layer") + ["rstd"]}
+    names = ("mean", "rstd") if norm == "layer" else ("rstd",)
+    statistics = {name: expected[name] for name in names}
 
     def run(function: _Operation, **arrays: np.typing.NDArray[np.float64]) -> Arrays:
         operands = {n: jax.device_put(a.astype(np.float32), device) for n, a in arrays.items()}

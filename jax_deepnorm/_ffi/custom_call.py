@@ -83,7 +83,8 @@ def _sharding_rule(ctx: mlir.LoweringRuleContext, shared: Shape) -> str:
         if index < len(shared):
             rest = size // shared[index]
             keys = [("shared", index, shared[index])]
-            keys += [("rest", index, rest)] * (rest > 1)
+            if rest > 1:
+                keys.append(("rest", index, rest))
         return "".join(factors.setdefault(key, _factor(len(factors))) for key in keys)
 
     def mapping(aval: object) -> str:
@@ -100,7 +101,8 @@ def _attributes(op: Operation) -> dict[str, np.generic | str]:
     attributes: dict[str, np.generic | str] = {
         "buffers": buffers.replace("rstd", "rrms") if op.options.norm == "rms" else buffers,
         "alpha": np.float32(op.options.alpha),
-        "gain": np.float32(op.options.gain),
+        # Stored exports fix this name.
+        "gain": np.float32(op.options.branch_factor),
         "threshold": np.int32(op.options.threshold),
     }
     if op.signature is FORWARD:

@@ -49,7 +49,10 @@ def numbered(shape: tuple[int, ...], axes: Sequence[int]) -> Array:
 
 def row_keys(key_words: Array, rows: Array) -> Array:
     """For each row, the key's two words and the row's number: a kernel sees only its own shard."""
-    first, second, *rest = [*key_words, *[jnp.uint32(0)] * (len(key_words) % 2)]
+    words = list(key_words)
+    if len(words) % 2:
+        words.append(jnp.uint32(0))
+    first, second, *rest = words
     key = first, second
     for pair in zip(rest[::2], rest[1::2], strict=True):  # Some kinds of key are longer.
         key = threefry(key, pair)

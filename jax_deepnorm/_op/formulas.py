@@ -83,7 +83,7 @@ def unscaled_branch(gx: Array, arrays: Arrays, op: Operation, axes: Axes) -> Arr
 
 
 def scaled(array: Array, arrays: Arrays, op: Operation, axes: Axes) -> Array:
-    array = array if op.options.gain == 1 else array * op.options.gain
+    array = array if op.options.branch_factor == 1 else array * op.options.branch_factor
     return array * axes.per_row(arrays["branch_scale"]) if "branch_scale" in arrays else array
 
 
@@ -182,7 +182,7 @@ def through_the_sum(dh: Array, arrays: Arrays, op: Operation, axes: Axes) -> dic
         found["dbranch_bias"] = axes.over_rows(dgx)
     if op.uses("dbranch_scale"):
         branch = unscaled_branch(axes.widen(arrays["gx"]), arrays, op, axes)
-        found["dbranch_scale"] = axes.over_rows(dh * branch) * op.options.gain
+        found["dbranch_scale"] = axes.over_rows(dh * branch) * op.options.branch_factor
     return found
 
 

@@ -28,9 +28,18 @@ def kept(forward: Operation, differentiated: Collection[str]) -> tuple[str, ...]
 
 
 def dgx_is_dh(op: Operation) -> bool:
-    """Whether the branch goes into h as it is, but for its bias, and has x's dtype."""
-    unscaled = op.options.gain == 1 and not op.uses("branch_scale", "row_key")
-    return op.has_branch and unscaled and op.dtype(Element.STREAM) == op.dtype(Element.BRANCH)
+    """Whether gx's gradient is h's own: gx has x's dtype, and nothing but a bias changes it."""
+    return (
+        op.has_branch
+        and op.is_bare_but_for("alpha", "dalpha", "branch_bias", "dbranch_bias")
+        and op.options.branch_factor == 1
+        and op.dtype(Element.STREAM) == op.dtype(Element.BRANCH)
+    )
+
+
+def _dx_is_dgx(forward: Operation) -> bool:
+    has_unit_alpha = forward.options.alpha == 1 and forward.is_bare_but_for("branch_bias")
+    return has_unit_alpha and dgx_is_dh(forward)
 
 
 def backward(
@@ -40,7 +49,7 @@ def backward(
     present = {*kept(forward, differentiated), *(f"d{n}" for n in (*differentiated, *cotangents))}
     if forward.has_branch:
         present.add("dgx")
-    if dgx_is_dh(forward) and forward.options.alpha == 1 and not forward.uses("alpha"):
+    if _dx_is_dgx(forward):
         present.discard("dx")  # If the signature allows it, one array then serves for both.
     signature = signature_after(forward)
     slots = slots_in_use(signature, forward.options, present)

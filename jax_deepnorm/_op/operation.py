@@ -11,14 +11,13 @@ from jax_deepnorm import _compat
 from jax_deepnorm._op.options import Options
 from jax_deepnorm._op.signatures import (
     BARE_GRADIENTS,
-    EXTRAS,
+    BARE_SLOTS,
     DType,
     Element,
     Role,
     Signature,
     Slot,
     compute_dtype,
-    names,
 )
 
 Typed = Mapping[str, Array | ShapedArray]  # By their slots' names.
@@ -72,7 +71,9 @@ class Operation:
         group_ndim: int = 0,
     ) -> Self:
         """A forward on these operands, or the backward that `deep_norm_grad` is."""
-        x, present = operands["x"], {*operands, *BARE_GRADIENTS, *["h"] * options.return_sum}
+        x, present = operands["x"], {*operands, *BARE_GRADIENTS}
+        if options.return_sum:
+            present.add("h")
         dtypes = (
             (Element.STREAM, x.dtype),
             (Element.BRANCH, operands.get("gx", x).dtype),
@@ -92,6 +93,10 @@ class Operation:
         """Any of these."""
         return any(name in self.form.slots for name in slots)
 
+    def is_bare_but_for(self, *allowed: str) -> bool:
+        """Whether it uses no slots but `BARE_SLOTS` and these."""
+        return BARE_SLOTS.union(allowed).issuperset(self.form.slots)
+
     @property
     def operands(self) -> tuple[Slot, ...]:
         return tuple(slot for slot in self.signature.operands if self.uses(slot.name))
@@ -110,7 +115,7 @@ class Operation:
     @property
     def has_extras(self) -> bool:
         """Whether h is more than a static alpha times x, plus gx."""
-        return self.options.gain != 1 or self.uses(*names(EXTRAS))
+        return self.options.branch_factor != 1 or not self.is_bare_but_for()
 
     def dtype(self, element: Element) -> DType:
         return dict(self.form.dtypes)[element]

@@ -106,6 +106,12 @@ BACKWARD_FROM_SUM = Signature(
 )
 SIGNATURES = (FORWARD, BACKWARD, BACKWARD_FROM_OUTPUT, BACKWARD_FROM_SUM)
 
+# The slots of `norm(alpha*x + gx)` with a static alpha. A shortcut lists the slots that it allows,
+# starting from these, so that a call with a new operand does not take it by mistake.
+BARE_SLOTS = frozenset(
+    {"x", "gx", "gamma", "beta", "y", "h", "mean", "rstd"}
+    | {"dx", "dgx", "dgamma", "dbeta", "dy", "dh"}
+)
 PARAMETERS = names(FORWARD.operands, Role.PARAMETER)
 # The operands in which a backward is linear.
 COTANGENTS = frozenset(f"d{name}" for name in names(FORWARD.results, Role.ACTIVATION))

@@ -61,7 +61,7 @@ def _batch(
     # A mapped axis is just more rows, unless it needs its own parameters or their own gradients.
     has_sums = bool(names(op.results, Role.PARAMETER))
     ndim = {
-        slot.role: array.ndim - (dim is not None)
+        slot.role: array.ndim if dim is None else array.ndim - 1
         for slot, array, dim in zip(op.operands, operands, dims, strict=True)
     }
     if shared and has_sums and ndim[Role.ACTIVATION] == ndim[Role.PARAMETER]:  # One row each.
@@ -76,7 +76,9 @@ def _batch(
         return array if as_rows and is_parameter else meshes.repeat(array, axis, mapped, mapped_dim)
 
     operands = list(map(with_axis, meshes.share_mesh(operands), dims, is_parameter))
-    op = op.with_form(dataclasses.replace(form, group_ndim=form.group_ndim + (not as_rows)))
+    if not as_rows:
+        form = dataclasses.replace(form, group_ndim=form.group_ndim + 1)
+    op = op.with_form(form)
     # With spmd_axis_name, only the mapped operands have come to vary over that mesh axis.
     return primitive.bind(*meshes.vary_alike(operands), op=op), [axis] * len(op.results)
 

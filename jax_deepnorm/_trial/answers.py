@@ -1,4 +1,4 @@
-"""Checks the whole block against NumPy, at shapes that reach each kind of CUDA kernel."""
+"""Checks `deep_norm` and its options against NumPy, at shapes that reach each CUDA kernel."""
 
 import functools
 from typing import NamedTuple
@@ -43,7 +43,7 @@ CASES = (
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _found(implementation: Implementation | None, case: Case, given: Arrays, key: Array) -> Arrays:
-    def block(arrays: Arrays) -> Arrays:
+    def ours(arrays: Arrays) -> Arrays:
         if case.gx_dtype is None:
             x, gamma, beta = (arrays[name] for name in ("x", "gamma", "beta"))
             y = layer_norm(
@@ -66,7 +66,7 @@ def _found(implementation: Implementation | None, case: Case, given: Arrays, key
         )
         return dict(zip("yh", jax.tree.leaves(outputs), strict=False))
 
-    outputs, vjp = jax.vjp(block, {n: a for n, a in given.items() if n not in ("dy", "dh")})
+    outputs, vjp = jax.vjp(ours, {n: a for n, a in given.items() if n not in ("dy", "dh")})
     (gradients,) = vjp({name: given[f"d{name}"] for name in outputs})
     return {**outputs, **{f"d{name}": gradient for name, gradient in gradients.items()}}
 

@@ -19,7 +19,7 @@ from flax import serialization
 import jax_deepnorm.equinox
 import jax_deepnorm.keras
 import jax_deepnorm.linen
-from jax_deepnorm import _drop_in
+from jax_deepnorm._layers import drop_in
 from tests.support import harness, oracle
 from tests.support.oracle import BF16, F16
 
@@ -284,8 +284,8 @@ def test_an_argument_from_a_newer_framework_is_not_ignored():
         def __init__(self, epsilon=1e-6, offset=0.0):
             self.epsilon, self.offset = epsilon, offset
 
-    assert _drop_in.sets_only(Parent(epsilon=1), Parent, ["epsilon"])
-    assert not _drop_in.sets_only(Parent(offset=1.0), Parent, ["epsilon"])
+    assert drop_in.sets_only(Parent(epsilon=1), Parent, ["epsilon"])
+    assert not drop_in.sets_only(Parent(offset=1.0), Parent, ["epsilon"])
 
 
 def test_a_deep_norm_without_its_branch_names_these_layers(nnx):

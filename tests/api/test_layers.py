@@ -101,7 +101,7 @@ def test_matches_flax(make, fields):
 )
 def test_only_the_output_is_narrowed(make, given, dtype, expected):
     params, apply = make(dtype=dtype)
-    x = (X + 3 * (expected != F32)).astype(given)
+    x = (X if expected == F32 else X + 3).astype(given)
     y = apply(params, x, GX)
     assert y.dtype == expected
     references = oracle.solve((x, GX, params["scale"], params["bias"], x), ALPHA)

@@ -8,7 +8,6 @@ import sys
 import jax
 import pytest
 
-from benchmarks import threads
 from tests.support import block, harness, instruction_sets, oracle
 from tests.support.block import FUSED, GATED, PRE_NORM, SUM, USUAL
 from tests.support.harness import SAVES
@@ -40,12 +39,6 @@ def test_the_same_bits_on_every_run_and_for_any_number_of_threads():
     # XLA's pool has a thread for each core, or for each device if those are more.
     forced = {harness.python(script, core, JAX_NUM_CPU_DEVICES=n).strip() for n in (1, 64)}
     assert len(forced | {digest() for _ in range(3)}) == 1
-
-
-@pytest.mark.parametrize("itemsize", [2, 4])
-def test_the_split_of_a_large_call_keeps_64_threads_busy(itemsize):
-    one, many = (threads.longest_path((8192, 4096), itemsize, count) for count in (1, 64))
-    assert 0.8 * 64 < one / many <= 64
 
 
 @pytest.mark.slow

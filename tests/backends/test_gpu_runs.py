@@ -77,7 +77,7 @@ def test_each_example_keeps_its_own_sums(implementation, used, rows):
 def test_a_symbolic_batch(implementation):
     case, function = oracle.inputs((3, 64, 40)), with_gradients(harness.ours(implementation))
     batch = jax.export.symbolic_shape("b")
-    shapes = [jax.ShapeDtypeStruct(batch * (a.ndim > 1) + a.shape[-2:], a.dtype) for a in case]
+    shapes = [jax.ShapeDtypeStruct(batch + a.shape[1:], a.dtype) if a.ndim > 1 else a for a in case]
     exported = jax.export.export(jax.jit(function))(*shapes)
     harness.assert_close(exported.call(*case), meshes.unsharded(case))
 

@@ -103,7 +103,7 @@ def test_gradient(name, cards, save, dtype):
         {"cuda_fwd_block", "cuda_bwd_block"} if name else set()
     )
     exchanged = collectives(compiled)
-    assert list(exchanged) == ["all-reduce"] * (cards > 1)
+    assert list(exchanged) == (["all-reduce"] if cards > 1 else [])
     assert exchanged.get("all-reduce", 0) <= 2 * SHAPE[-1]  # dgamma and dbeta.
     for activation in compiled.output_shardings[:3]:
         assert activation.shard_shape(SHAPE)[0] == SHAPE[0] // cards

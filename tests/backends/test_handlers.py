@@ -68,7 +68,8 @@ def test_each_buffer_is_checked(implementation):
         for index, (shape, dtype) in enumerate(buffers):
             wrong = [((3, *shape[1:]), dtype), (shape, np.dtype(np.int32))]
             is_x = index == {"fwd": 0, "bwd": 1}[operation[:3]]  # gx and y may be narrower.
-            wrong += [(shape, BF16)] * (shape != ACTIVATION[0] or is_x)
+            if shape != ACTIVATION[0] or is_x:
+                wrong.append((shape, BF16))
             for buffer in wrong:
                 changed = [*buffers[:index], buffer, *buffers[index + 1 :]]
                 with pytest.raises(ERRORS, match=r"jax_deepnorm: \w+.* must "):

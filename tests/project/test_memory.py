@@ -10,7 +10,7 @@ import pytest
 
 import jax_deepnorm
 from examples import from_torchscale, transformer
-from jax_deepnorm import _block
+from jax_deepnorm._call import steps
 from jax_deepnorm._op.dropout import LEVELS
 from tests.project.test_models import CALLS
 from tests.support import harness
@@ -118,15 +118,17 @@ ONE_ARRAY_MORE = {"recipe", "policy", "OLMo-2"}
 UNROLLED_LAYERS = {"policy": 8}
 
 
-def in_plain_jnp(arrays, block):
-    """In place of `_block.run`, which every call of ours goes through."""
-    options, case = block.options, {"gamma": jnp.ones(1), "beta": 0.0} | arrays
+def in_plain_jnp(arrays, settings):
+    """In place of `steps.run`, which every call of ours goes through."""
+    options, case = settings.options, {"gamma": jnp.ones(1), "beta": 0.0} | arrays
     if "dropout_key" in case:  # As users write it.
         kept = 1 - options.threshold / LEVELS
         keep = jax.random.bernoulli(case.pop("dropout_key"), kept, case["x"].shape)
         case["gx"] = jnp.where(keep, (case["gx"] + case.pop("branch_bias", 0)) / kept, 0)
     formula = {"alpha": options.alpha, "norm": options.norm, "return_sum": options.return_sum}
-    outputs = plain(case, **formula, zero_centered_gamma=block.zero_centered_gamma, feature_ndim=1)
+    outputs = plain(
+        case, **formula, zero_centered_gamma=settings.zero_centered_gamma, feature_ndim=1
+    )
     return dict(zip("yh", jax.tree.leaves(outputs), strict=False))
 
 
@@ -154,7 +156,7 @@ def temporary_bytes(layer, params, carry, scan, checkpoint, kernels, unrolled_la
 
 def plain_bytes(monkeypatch, *stack_and_modes, **depth):
     with monkeypatch.context() as patch:
-        patch.setattr(_block, "run", in_plain_jnp)
+        patch.setattr(steps, "run", in_plain_jnp)
         return temporary_bytes(*stack_and_modes, kernels=False, **depth)
 
 

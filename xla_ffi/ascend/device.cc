@@ -11,7 +11,7 @@ namespace {
 
 // What the pool may keep between calls, workspaces included.
 constexpr size_t kMaxIdleBytes = size_t{1} << 30;
-constexpr size_t kMaxIdleBlocks = 64;
+constexpr size_t kMaxIdleAllocations = 64;
 
 constexpr size_t kAsyncCopyAlignment = 64;
 
@@ -91,13 +91,13 @@ Lease::~Lease() {
   }
 }
 
-// If Fence throws, the card may be using the borrowed blocks, and we would never learn for how
+// If Fence throws, the card may be using the borrowed memory, and we would never learn for how
 // long. They are then given up for good.
 void Lease::Finish() {
   finished_ = true;
   Fence();
   device_.idle_.splice(device_.idle_.end(), borrowed_);
-  Trim(kMaxIdleBytes, kMaxIdleBlocks);
+  Trim(kMaxIdleBytes, kMaxIdleAllocations);
 }
 
 void Lease::Fence() {
@@ -132,17 +132,18 @@ void Lease::Copy(void* to, const void* from, size_t size, acl::MemcpyKind kind) 
 }
 
 void* Lease::Borrow(size_t size) {
-  std::list<Device::Block>& idle = device_.idle_;
+  std::list<Device::Allocation>& idle = device_.idle_;
   auto best = idle.end();
-  for (auto block = idle.begin(); block != idle.end(); ++block) {
-    const bool fits = size <= block->size && block->size <= 2 * size;
-    if (fits && (best == idle.end() || block->size < best->size)) best = block;
+  for (auto each = idle.begin(); each != idle.end(); ++each) {
+    const bool fits = size <= each->size && each->size <= 2 * size;
+    if (fits && (best == idle.end() || each->size < best->size)) best = each;
   }
   if (best != idle.end()) {
     borrowed_.splice(borrowed_.end(), idle, best);
     return borrowed_.back().memory;
   }
-  std::list<Device::Block> fresh{{nullptr, size}};  // First, so that nothing throws afterwards.
+  // The list's node comes first, so that nothing can throw once the card's memory is taken.
+  std::list<Device::Allocation> fresh{{nullptr, size}};
   void** memory = &fresh.back().memory;
   acl::Status status = cann_.allocate.unchecked(memory, size, acl::MallocPolicy::kHugeFirst);
   if (status != acl::kSuccess && !idle.empty()) {
@@ -155,11 +156,11 @@ void* Lease::Borrow(size_t size) {
   return *memory;
 }
 
-void Lease::Trim(size_t max_bytes, size_t max_blocks) {
-  std::list<Device::Block>& idle = device_.idle_;
+void Lease::Trim(size_t max_bytes, size_t max_count) {
+  std::list<Device::Allocation>& idle = device_.idle_;
   size_t bytes = 0;
-  for (const Device::Block& block : idle) bytes += block.size;
-  while (bytes > max_bytes || idle.size() > max_blocks) {
+  for (const Device::Allocation& each : idle) bytes += each.size;
+  while (bytes > max_bytes || idle.size() > max_count) {
     Synchronize();  // aclrtFree does not wait for queued work.
     cann_.free(idle.front().memory);
     bytes -= idle.front().size;

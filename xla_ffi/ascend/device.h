@@ -23,7 +23,7 @@ class Device {
  private:
   friend class Lease;
 
-  struct Block {
+  struct Allocation {
     void* memory;
     size_t size;
   };
@@ -41,7 +41,7 @@ class Device {
   // series. It is an event because a plugin's stream and context may be gone by the next call.
   acl::Event fence_ = nullptr;
   bool fence_pending_ = false;
-  std::list<Block> idle_;  // Least recently used first.
+  std::list<Allocation> idle_;  // Least recently used first.
 };
 
 // Puts the calling thread's context back, if it had one.
@@ -78,7 +78,7 @@ class Lease {
 
  private:
   void Fence();
-  void Trim(size_t max_bytes, size_t max_blocks);
+  void Trim(size_t max_bytes, size_t max_count);
 
   const Cann& cann_ = Cann::Get();
   Device& device_;
@@ -87,7 +87,7 @@ class Lease {
   acl::Stream stream_;
   bool busy_;  // The stream may hold unfinished work. A failure does not end that: it goes on.
   bool finished_ = false;
-  std::list<Device::Block> borrowed_;
+  std::list<Device::Allocation> borrowed_;
 };
 
 }  // namespace deepnorm::ascend

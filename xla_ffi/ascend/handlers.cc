@@ -23,11 +23,11 @@ void Require(const Call& call, bool fits) {
 // `Where` is empty for offload, and the device and stream for a plugin.
 template <class... Where>
 ffi::Error RunForward(ffi::RemainingArgs operands, ffi::RemainingRets results,
-                      std::string_view buffers, float alpha, float gain, int32_t threshold,
+                      std::string_view buffers, float alpha, float factor, int32_t threshold,
                       float epsilon, Where... where) {
   return Guarded([&] {
     const Forward call =
-        DecodeForward({operands, results}, {buffers, alpha, gain, threshold}, epsilon, true);
+        DecodeForward({operands, results}, {buffers, alpha, factor, threshold}, epsilon, true);
     Require(call, IsBare(call) && !call.h && (call.rms ? !call.gx && !call.beta : !!call.gx));
     ascend::Run(call, RouteFor(where...));
   });
@@ -35,10 +35,10 @@ ffi::Error RunForward(ffi::RemainingArgs operands, ffi::RemainingRets results,
 
 template <class... Where>
 ffi::Error RunBackward(ffi::RemainingArgs operands, ffi::RemainingRets results,
-                       std::string_view buffers, float alpha, float gain, int32_t threshold,
+                       std::string_view buffers, float alpha, float factor, int32_t threshold,
                        Where... where) {
   return Guarded([&] {
-    const Backward call = DecodeBackward({operands, results}, {buffers, alpha, gain, threshold});
+    const Backward call = DecodeBackward({operands, results}, {buffers, alpha, factor, threshold});
     const bool fits_rms = call.h && !call.dh && !call.dx && !call.dbeta;
     const bool fits_layer = !call.h && !call.y && call.dx && call.dbeta;
     Require(call, IsBare(call) && call.dgamma && (call.rms ? fits_rms : fits_layer));

@@ -10,7 +10,7 @@ namespace deepnorm::ascend {
 // Why one group of a call cannot run on `soc`, or "" if it can. An unknown SoC may try.
 std::string Refusal(const std::string& soc, const Call& call);
 
-// Whether the kernels read and write each row in whole 32-byte blocks, so past a tensor's end.
+// Whether the kernels read and write each row in whole 32-byte units, so past a tensor's end.
 bool OverrunsTensors(const std::string& soc);
 
 // Whether DeepNorm's forward writes y alone, and leaves mean and rstd as they were.

@@ -200,8 +200,8 @@ Extras DecodeExtras(Named& operands, const Shapes& shapes, Attributes attributes
   extras.alphas = operands.AnyFloats("alpha", shapes.parameter);
   extras.bias = operands.AnyFloats("branch_bias", shapes.parameter);
   extras.scale = operands.AnyFloats("branch_scale", shapes.parameter);
-  extras.gain = attributes.gain, extras.threshold = attributes.threshold;
-  if (!std::isfinite(extras.gain)) Reject("gain must be finite, got ", extras.gain);
+  extras.factor = attributes.factor, extras.threshold = attributes.threshold;
+  if (!std::isfinite(extras.factor)) Reject("gain must be finite, got ", extras.factor);
   if (const auto keys = operands.TakeAny("row_key")) {
     if (keys->buffer.element_type() != ffi::U32) {
       Reject("row_key must be uint32, got ", keys->buffer.element_type());

@@ -24,14 +24,14 @@ inline auto BindBackward() {
       .RemainingRets()
       .Attr<std::string_view>("buffers")
       .Attr<float>("alpha")
-      .Attr<float>("gain")
+      .Attr<float>("gain")  // `Extras::factor`. Stored exports fix the name.
       .Attr<int32_t>("threshold");
 }
 inline auto BindForward() { return BindBackward().Attr<float>("epsilon"); }
 
 struct Attributes {
   std::string_view buffers;  // Names, such as "x gx gamma beta -> y mean rstd".
-  float alpha, gain;
+  float alpha, factor;
   int32_t threshold;
 };
 
@@ -45,7 +45,7 @@ struct Buffers {
 // be left out, and `extras` stands for [alpha] [branch_bias] [branch_scale] [row_key].
 // The RMS norm has no mean, and calls its rstd "rrms", for reciprocal root mean square. That name
 // alone tells the norm, so a handler that knows no RMS refuses it, and never subtracts a mean.
-// A call with no branch has no gx, dgx, extras or h, and its alpha and its gain are 1.
+// A call with no branch has no gx, dgx, extras or h, and its alpha and its factor are 1.
 // (x, [gx], gamma, beta, extras) -> (y, [h], mean, rstd)
 // With `beta_optional`, the RMS norm may lack beta.
 Forward DecodeForward(const Buffers& buffers, Attributes attributes, float epsilon,

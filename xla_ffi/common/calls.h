@@ -11,14 +11,16 @@ constexpr int64_t SizeOf(DType type) { return type == DType::kF32 ? 4 : 2; }
 
 // What h has beyond alpha*x + gx. Each array may be null.
 //
-//   h = alphas*x + dropout(gx + bias)*scale*gain
+//   h = alphas*x + dropout(gx + bias)*scale*factor
 struct Extras {
+  enum Kind : unsigned { kAlphas = 1, kBias = 2, kScale = 4, kDropout = 8, kFactor = 16 };
+
   const float *alphas = nullptr, *bias = nullptr, *scale = nullptr;  // Shaped as parameters.
   // [groups, rows, 3]: a key's two words, and the row's number. An element is dropped if its 16
   // random bits are below the threshold, which is from 1 to 65536. _op/dropout.py has the bits.
   const uint32_t* row_keys = nullptr;
   int32_t threshold = 0;
-  float gain = 1;
+  float factor = 1;
 };
 
 // Activations are [groups, rows, width], parameters [groups, width] and statistics [groups, rows].
@@ -57,14 +59,34 @@ struct Backward : Call {
 // A backward's sums over rows.
 enum Sum { kDbeta, kDgamma, kDalphas, kDbias, kDscale, kSums };
 
-// Whether a call has no extras. Static, because the CPU's kernels are compiled
-// for several instruction sets, and the linker must not swap their copies.
-static inline bool IsBare(const Call& call) {
-  const Extras& b = call.extras;
-  return !b.alphas && !b.bias && !b.scale && !b.row_keys && b.gain == 1;
+// The extras that a call uses, as a set of `Extras::Kind`. These functions are static because the
+// CPU's kernels are compiled for several instruction sets, and the linker must not swap the copies.
+static inline unsigned ExtrasInUse(const Call& call) {
+  // This names every field, so a new one does not compile until it has been added here.
+  const auto& [alphas, bias, scale, row_keys, threshold, factor] = call.extras;
+  unsigned used = 0;
+  if (alphas) used |= Extras::kAlphas;
+  if (bias) used |= Extras::kBias;
+  if (scale) used |= Extras::kScale;
+  if (row_keys || threshold) used |= Extras::kDropout;
+  if (factor != 1) used |= Extras::kFactor;
+  return used;
 }
-static inline bool IsBare(const Backward& call) {
-  return IsBare(static_cast<const Call&>(call)) && !call.dalphas && !call.dbias && !call.dscale;
+
+// A backward also uses each extra whose gradient it gives.
+static inline unsigned ExtrasInUse(const Backward& call) {
+  static_assert(kSums == 5, "a new sum must be added here");
+  unsigned used = ExtrasInUse(static_cast<const Call&>(call));
+  if (call.dalphas) used |= Extras::kAlphas;
+  if (call.dbias) used |= Extras::kBias;
+  if (call.dscale) used |= Extras::kScale;
+  return used;
+}
+
+// Whether a call uses no extras but the allowed ones.
+template <class AnyCall>
+static inline bool IsBare(const AnyCall& call, unsigned allowed = 0) {
+  return (ExtrasInUse(call) & ~allowed) == 0;
 }
 
 // Recovering n from y: where abs(gamma) < max(relative * abs(beta), absolute), rounding y can move

@@ -18,10 +18,10 @@ inline XLA_FFI_Error* Translate(XLA_FFI_Handler* handler, std::string_view buffe
   const XLA_FFI_Attrs& given = frame->attrs;
   if (given.size < 1 || given.size > 2) return handler(frame);  // It reports the wrong count.
 
-  float gain = 1;
+  float factor = 1;
   int32_t threshold = 0;
   XLA_FFI_ByteSpan text{buffers.data(), buffers.size()};
-  XLA_FFI_Scalar scalars[] = {{XLA_FFI_DataType_F32, &gain}, {XLA_FFI_DataType_S32, &threshold}};
+  XLA_FFI_Scalar scalars[] = {{XLA_FFI_DataType_F32, &factor}, {XLA_FFI_DataType_S32, &threshold}};
   XLA_FFI_ByteSpan added[] = {{"buffers", 7}, {"gain", 4}, {"threshold", 9}};
 
   XLA_FFI_AttrType types[5];

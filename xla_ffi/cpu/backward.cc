@@ -181,7 +181,7 @@ void BackwardTile(const Backward& call, Tile tile, Scratch& scratch, const Colum
 
 // Writes dx and dgx, and overwrites the sums with these rows' own.
 template <class X, class Gx, class Y>
-void BackwardBlock(const Backward& call, RowRange rows, Scratch& scratch, const ColumnSums& sums) {
+void BackwardChunk(const Backward& call, RowRange rows, Scratch& scratch, const ColumnSums& sums) {
   for (float* sum : sums.to) Clear(sum, 0, call.width);
   const bool is_alone =
       call.h && !call.dh && !call.dx && IsBare(call) && call.gx_type == call.x_type;
@@ -193,8 +193,8 @@ void BackwardBlock(const Backward& call, RowRange rows, Scratch& scratch, const 
 
 template <class X, class Gx, class Y>
 void BackwardRows(const Backward& call, RowRange rows, Scratch& scratch, ColumnSums sums) {
-  if (rows.end - rows.begin <= kRowsPerBlock)
-    return BackwardBlock<X, Gx, Y>(call, rows, scratch, sums);
+  if (rows.end - rows.begin <= kRowsPerChunk)
+    return BackwardChunk<X, Gx, Y>(call, rows, scratch, sums);
   const int64_t width = call.width;
   const auto for_each_sum = [&](auto f) {
     double* total = scratch.totals;
@@ -205,9 +205,9 @@ void BackwardRows(const Backward& call, RowRange rows, Scratch& scratch, ColumnS
     }
   };
   for_each_sum([](double& total, float&) { total = 0; });
-  for (int64_t first = rows.begin; first < rows.end; first += kRowsPerBlock) {
-    const RowRange block{rows.group, first, Min(first + kRowsPerBlock, rows.end)};
-    BackwardBlock<X, Gx, Y>(call, block, scratch, sums);
+  for (int64_t first = rows.begin; first < rows.end; first += kRowsPerChunk) {
+    const RowRange chunk{rows.group, first, Min(first + kRowsPerChunk, rows.end)};
+    BackwardChunk<X, Gx, Y>(call, chunk, scratch, sums);
     for_each_sum([](double& total, float& sum) { total += sum; });
   }
   for_each_sum([](double& total, float& sum) { sum = static_cast<float>(total); });

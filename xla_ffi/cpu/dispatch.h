@@ -29,7 +29,7 @@ struct ColumnSums {
 };
 
 // A sum over rows adds up at most this many rows in float32.
-constexpr int64_t kRowsPerBlock = 32;
+constexpr int64_t kRowsPerChunk = 32;
 
 // Narrow rows are taken in tiles of up to this many elements, which stay in the L1 cache.
 constexpr int64_t kTileElements = 1024;
@@ -51,7 +51,7 @@ static constexpr int64_t MaskFloats(const Call& call) {
 using ForwardKernel = void(const Forward& call, RowRange rows, float* scratch);
 // Overwrites the sums with those over these rows alone.
 using BackwardKernel = void(const Backward& call, RowRange rows, float* scratch, ColumnSums sums);
-// The backward in two steps, for up to kRowsPerBlock very wide rows of a bare call. Neither needs
+// The backward in two steps, for up to kRowsPerChunk very wide rows of a bare call. Neither needs
 // scratch.
 using RowMeansKernel = RowMeans(const Backward& call, int64_t row);
 using ColumnsKernel = void(const Backward& call, ColumnRange columns, const RowMeans* of_each_row);

@@ -30,18 +30,19 @@ ffi::Error Run(ffi::ThreadPool& pool, Decode decode) {
 }
 
 ffi::Error RunForward(ffi::RemainingArgs operands, ffi::RemainingRets results,
-                      std::string_view buffers, float alpha, float gain, int32_t threshold,
+                      std::string_view buffers, float alpha, float factor, int32_t threshold,
                       float epsilon, ffi::ThreadPool pool) {
   return Run(pool, [&] {
-    return DecodeForward({operands, results}, {buffers, alpha, gain, threshold}, epsilon);
+    return DecodeForward({operands, results}, {buffers, alpha, factor, threshold}, epsilon);
   });
 }
 
 ffi::Error RunBackward(ffi::RemainingArgs operands, ffi::RemainingRets results,
-                       std::string_view buffers, float alpha, float gain, int32_t threshold,
+                       std::string_view buffers, float alpha, float factor, int32_t threshold,
                        ffi::ThreadPool pool) {
-  return Run(
-      pool, [&] { return DecodeBackward({operands, results}, {buffers, alpha, gain, threshold}); });
+  return Run(pool, [&] {
+    return DecodeBackward({operands, results}, {buffers, alpha, factor, threshold});
+  });
 }
 
 }  // namespace

@@ -60,7 +60,7 @@ class Job {
   int64_t scratch_floats_ = 0;
   ColumnSums sums_{};  // The call's own, for its first group.
   int64_t sum_count_ = 0;
-  RowMeans row_means_[kRowsPerBlock];
+  RowMeans row_means_[kRowsPerChunk];
   std::unique_ptr<float[], Free> allocated_;
   float* memory_ = nullptr;  // Each worker's scratch, then each slice's partial sums.
   std::atomic<int64_t> rows_started_{0}, rows_finished_{0}, tasks_finished_{0};

@@ -11,15 +11,14 @@ namespace {
 
 // Options are chosen at run time, by branches that always go the same way. Several of them for each
 // vector cost as much as the arithmetic, so the two commonest kinds of call are compiled apart.
-// kBiased has a bias, and perhaps dropout and a gain. kAlone, for a forward, has no branch.
+// kBiased has a bias, and perhaps dropout and a factor. kAlone, for a forward, has no branch.
 enum class Kind { kBare, kBiased, kAny, kAlone };
 
 // Calls f(kind), with the call's Kind as a constant.
 template <class Call, class F>
 void WithKind(const Call& call, F f) {
-  const Extras& extras = call.extras;
   if (IsBare(call)) return f(std::integral_constant<Kind, Kind::kBare>{});
-  if (extras.bias && !extras.alphas && !extras.scale)
+  if (call.extras.bias && IsBare(call, Extras::kBias | Extras::kDropout | Extras::kFactor))
     return f(std::integral_constant<Kind, Kind::kBiased>{});
   return f(std::integral_constant<Kind, Kind::kAny>{});
 }
@@ -38,7 +37,7 @@ struct Residual {
         scale(RowIfAny<float>(call.extras.scale, group, call.width)),
         mask(call.extras.row_keys ? row_mask : nullptr),
         alpha(call.alpha),
-        gain(call.extras.gain) {}
+        factor(call.extras.factor) {}
 
   template <class Lanes>
   Floats Alpha(int64_t i, Lanes lanes) const {
@@ -60,7 +59,7 @@ struct Residual {
   Floats Unscaled(int64_t i, Lanes lanes) const {
     const Floats v = Load(gx + i, lanes);
     if (kBare) return v;
-    return Drop(!kAny || bias ? v + Load(bias + i, lanes) : v, i) * gain;
+    return Drop(!kAny || bias ? v + Load(bias + i, lanes) : v, i) * factor;
   }
 
   template <class Lanes>
@@ -71,13 +70,13 @@ struct Residual {
 
   template <class Lanes>
   Floats BranchGradient(Floats dh, int64_t i, Lanes lanes) const {
-    return kBare ? dh : Drop(Scale(dh * gain, i, lanes), i);
+    return kBare ? dh : Drop(Scale(dh * factor, i, lanes), i);
   }
 
   const X* x;
   const Gx* gx;
   const float *alphas, *bias, *scale, *mask;
-  float alpha, gain;
+  float alpha, factor;
 };
 
 }  // namespace

@@ -172,10 +172,10 @@ struct Sums {
 // No float32 accumulator takes more than about 32 terms, so the error does not grow with the width.
 template <class Prefetch, class F>
 inline Sums SumAlongRow(int64_t width, Prefetch prefetch, F add) {
-  constexpr int64_t kBlock = 32 * kStep;
+  constexpr int64_t kChunk = 32 * kStep;
   Sums total{};
   for (int64_t i = 0; i < width;) {
-    const int64_t end = Min(width, i + kBlock);
+    const int64_t end = Min(width, i + kChunk);
     Floats a0{}, a1{}, a2{}, a3{}, b0{}, b1{}, b2{}, b3{};
     for (; i + kStep <= end; i += kStep) {
       prefetch(i);

@@ -29,7 +29,7 @@ Split::Split(const Forward& call) {
 }
 
 Split::Split(const Backward& call) {
-  if (call.width >= kMinWidthByColumns && call.groups * call.rows <= kRowsPerBlock &&
+  if (call.width >= kMinWidthByColumns && call.groups * call.rows <= kRowsPerChunk &&
       IsBare(call) && !call.dh) {
     row_tasks = call.groups * call.rows;
     Plan(call, (call.width + kSliceColumns - 1) / kSliceColumns);
@@ -37,7 +37,7 @@ Split::Split(const Backward& call) {
   }
   const int64_t short_slices = std::min(call.rows / kShortSliceRows, kMaxShortSlices / call.groups);
   Plan(call, std::min(WantedTasks(call) / call.groups,
-                      std::max(short_slices, call.rows / kRowsPerBlock)));
+                      std::max(short_slices, call.rows / kRowsPerChunk)));
 }
 
 void Split::Plan(const Call& call, int64_t wanted_slices_per_group) {

@@ -3,8 +3,7 @@
 // The first pass over a row leaves what later passes need in scratch, so each array crosses memory
 // once. A tile of narrow rows goes through each pass together, so that one row's horizontal sums
 // and square root overlap with its neighbours'. The later passes prefetch the next tile, which
-// keeps memory busy while they compute. It is no quicker to recompute in place of scratch, to pad
-// its lines, to prefetch into L2, or to prefetch the results.
+// keeps memory busy while they compute.
 #pragma once
 
 #include "cpu/dispatch.h"

@@ -8,11 +8,11 @@ namespace deepnorm {
 namespace {
 
 ffi::Error RunForward(ffi::RemainingArgs operands, ffi::RemainingRets results,
-                      std::string_view buffers, float alpha, float gain, int32_t threshold,
+                      std::string_view buffers, float alpha, float factor, int32_t threshold,
                       float epsilon, cudaStream_t stream) {
   return Guarded([&] {
     const Forward call =
-        DecodeForward({operands, results}, {buffers, alpha, gain, threshold}, epsilon);
+        DecodeForward({operands, results}, {buffers, alpha, factor, threshold}, epsilon);
     CheckOwnKernelTypes(call);
     cuda::Launch(call, stream);
   });
@@ -20,10 +20,11 @@ ffi::Error RunForward(ffi::RemainingArgs operands, ffi::RemainingRets results,
 
 // The workspace is a last result, so that XLA owns it and a command buffer can replay the call.
 ffi::Error RunBackward(ffi::RemainingArgs operands, ffi::RemainingRets results,
-                       std::string_view buffers, float alpha, float gain, int32_t threshold,
+                       std::string_view buffers, float alpha, float factor, int32_t threshold,
                        cudaStream_t stream) {
   return Guarded([&] {
-    const Backward call = DecodeBackward({operands, results, 1}, {buffers, alpha, gain, threshold});
+    const Backward call =
+        DecodeBackward({operands, results, 1}, {buffers, alpha, factor, threshold});
     CheckOwnKernelTypes(call);
     auto buffer = results.get<ffi::AnyBuffer>(results.size() - 1);
     if (!buffer.has_value() || (*buffer)->element_type() != ffi::F32) {

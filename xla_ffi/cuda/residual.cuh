@@ -68,7 +68,7 @@ class Residual {
  private:
   __device__ Pack Dropped(int k, Pack pack) const {
     if (call_.extras.row_keys) mask_.Apply(k, pack);
-    return pack * call_.extras.gain;
+    return pack * call_.extras.factor;
   }
 
   // One branch skips them all, where each of its own might be compiled to predicates.

@@ -25,7 +25,7 @@ struct Request {
   int64_t groups, rows, width, x_type, gx_type, y_type, parameter_type, threads, misaligned;
   int64_t has_vector[3], threshold;  // Of the block: alphas, bias and scale.
   int64_t rms, return_sum, has_branch;
-  double alpha, epsilon, gain;
+  double alpha, epsilon, factor;
 };
 
 // Poisoned, and no larger than it must be, so that a sanitizer sees any overrun.
@@ -97,7 +97,7 @@ class Problem {
     for (const float** vector : {&extras.alphas, &extras.bias, &extras.scale}) {
       if (*has_vector++) *vector = static_cast<float*>(Read(parameters, DType::kF32));
     }
-    extras.threshold = request.threshold, extras.gain = request.gain;
+    extras.threshold = request.threshold, extras.factor = request.factor;
     if (extras.threshold) {
       extras.row_keys = static_cast<uint32_t*>(Read(3 * call_.groups * call_.rows, DType::kF32));
     }

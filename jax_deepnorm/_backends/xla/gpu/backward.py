@@ -79,7 +79,7 @@ def dh_fits_one_kernel(op: Operation, axes: GpuAxes) -> bool:
     """That kernel has one result, so every other gradient must follow from that one array."""
     if not axes.fits_one_kernel or _recomputes_statistics(op, axes):
         return False
-    if op.uses("dalpha", "row_key", "branch_scale"):
+    if not op.is_bare_but_for("alpha", "branch_bias", "dbranch_bias"):
         return False
     if op.uses("dbranch_bias") and op.dtype(Element.BRANCH).itemsize == 2:
         return False  # Its terms would have been rounded.

@@ -79,9 +79,10 @@ def choose(
         if groups >= _ENOUGH_GROUPS and groups * on_a_device > _MOST_UNCUT:
             return None
         return Runs((-(-on_a_device // best), best), 1, -on_a_device % best)
-    if not cuts and len(sizes) == 2 and stream.sharding.spec[rows[1]] is None:
+    is_short_sequence = len(sizes) == 2 and sizes[1] in _LENGTHS
+    if not cuts and is_short_sequence and stream.sharding.spec[rows[1]] is None:
         # So short a sequence is seldom split. If it is, the devices add up the runs' sums.
-        cuts = [(1, sizes[1])] * (sizes[1] in _LENGTHS)
+        cuts = [(1, sizes[1])]
     if not cuts:
         return None
     axis, length = min(cuts, key=lambda cut: abs(math.log(cut[1] / best)))

@@ -1,4 +1,4 @@
-"""What the layers that replace a framework's own norm share. Imports none of the frameworks.
+"""What the layers that replace a framework's own norm share.
 
 Each asks `fused_ndim` whether our kernels can do its call, and otherwise runs its parent's code.
 It keeps that parent under a name of its own, because users may give ours the framework's name.
@@ -82,7 +82,7 @@ def sets_only(layer: object, parent: type[object], followed: Collection[str]) ->
 def positive(axes: Axes, ndim: int) -> tuple[int, ...]:
     """In a set's order, which is that of the axes of Flax's parameters."""
     listed = np.ravel(list(axes) if isinstance(axes, Collection) else axes).tolist()
-    return tuple({axis + ndim * (axis < 0) for axis in listed})
+    return tuple({axis + ndim if axis < 0 else axis for axis in listed})
 
 
 def fused_ndim(x: object, axes: Axes, epsilon: object, *others: Array | DTypeLike | None) -> int:
@@ -97,7 +97,9 @@ def fused_ndim(x: object, axes: Axes, epsilon: object, *others: Array | DTypeLik
     usual = epsilon == 0 or float(limits.tiny) <= float(epsilon) <= float(limits.max)
     found = sorted(positive(axes, x.ndim))
     last = found == list(range(x.ndim))[-len(found) :]
-    return len(found) * (last and usual and all(dtype in _KERNEL_DTYPES for dtype in dtypes))
+    if last and usual and all(dtype in _KERNEL_DTYPES for dtype in dtypes):
+        return len(found)
+    return 0
 
 
 def along(axes: Axes, x: Array, parameter: Array | None) -> Array | None:

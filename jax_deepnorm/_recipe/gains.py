@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_deepnorm import _checks
+from jax_deepnorm._call import checks, shapes
 
 GainLike = ArrayLike | Sequence["GainLike"]
 Gain = float | Array | np.typing.NDArray[np.generic]
@@ -24,7 +24,7 @@ def _is_record(node: object) -> bool:
 def checked(gain: GainLike) -> Gain:
     array = gain if isinstance(gain, jax.core.Tracer) else np.asarray(gain)
     if isinstance(gain, SupportsFloat) and isinstance(array, np.ndarray) and not array.ndim:
-        return _checks.finite("gain", gain, np.dtype(np.float64))
+        return checks.finite("gain", gain, np.dtype(np.float64))
     real = jnp.issubdtype(array.dtype, jnp.floating) or jnp.issubdtype(array.dtype, jnp.integer)
     # Both of the recipe's constants together would pass for an array of two gains.
     if not real or any(map(_is_record, jax.tree.leaves(gain, is_leaf=_is_record))):
@@ -44,7 +44,7 @@ def times(tree: _Tree, gain: Gain, name: str = "the initializer's result") -> _T
     def product(array: Array) -> Array:
         if isinstance(gain, int | float):
             return array * gain
-        if not _checks.can_broadcast(gain.shape, array.shape):
+        if not shapes.can_broadcast(gain.shape, array.shape):
             raise ValueError(
                 f"gain must broadcast to the shape {array.shape} of {name}, got {gain.shape}. "
                 "Scale arrays of other shapes in a call of their own."

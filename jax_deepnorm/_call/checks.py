@@ -1,9 +1,8 @@
-"""Checks of the public functions' arguments. Each error gives the rule, the values and a fix."""
+"""Checks of one argument at a time. Each error gives the rule, the values and a fix."""
 
 import functools
-import math
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import ParamSpec, SupportsFloat, TypeVar, cast
 
 import jax
@@ -13,16 +12,14 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_deepnorm._op import dropout
-from jax_deepnorm._op.signatures import PARAMETERS, Arrays, DType
+from jax_deepnorm._op.signatures import DType
 
 DTYPES = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64)))
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
-_BY_VMAP = "Use jax.vmap to give each example its own {}."
-_BY_FEATURE_NDIM = "To broadcast {}, pass feature_ndim, which is 1 to normalise the last axis."
-_WITHOUT_GX = (
+WITHOUT_GX = (
     "For a norm with no branch, use layer_norm or rms_norm, or our layers LayerNorm and RMSNorm."
 )
 
@@ -36,7 +33,7 @@ def needs_gx(position: int) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
             if (args[position] if len(args) > position else kwargs.get("gx")) is None:
                 raise TypeError(
                     "DeepNorm needs the branch gx apart from x, as in norm(x, f(x)), and got no "
-                    f"gx. {_WITHOUT_GX}"
+                    f"gx. {WITHOUT_GX}"
                 )
             return function(*args, **kwargs)
 
@@ -76,135 +73,10 @@ def output_dtype(name: str, value: DTypeLike) -> DType:
     return cast(DType, jax.dtypes.canonicalize_dtype(dtype))
 
 
-def weak_types_yield(arrays: Arrays) -> Arrays:
-    """Under x64, weakly typed arrays become float32 beside strongly typed, narrower ones."""
-    strong = [a.dtype for a in arrays.values() if not jax.typeof(a).weak_type]
-    if not strong or np.float64 in strong:
-        return arrays
-    return {
-        name: a.astype(np.float32) if a.dtype == np.float64 else a for name, a in arrays.items()
-    }
-
-
-def same_shape(arrays: Arrays, *names: str) -> None:
-    for name in names:
-        if (shape := arrays[name].shape) != arrays["x"].shape:
-            raise ValueError(
-                f"{name} must have x's shape {arrays['x'].shape}, got {shape}. Nothing is "
-                f"broadcast; if that is what you mean, pass jnp.broadcast_to({name}, x.shape)."
-                + f" {_WITHOUT_GX}"
-                * (name == "gx")
-            )
-
-
-def feature_shape(arrays: Arrays, cure: str = _BY_VMAP) -> tuple[int, ...]:
-    """The trailing axes of x that are normalised: those of gamma and beta, or else the last."""
-    if (x := arrays["x"]).ndim == 0:
-        raise ValueError("x must have at least one axis to normalise, got a scalar.")
-    shapes = {name: arrays[name].shape for name in ("gamma", "beta") if name in arrays}
-    for name, shape in shapes.items():
-        if not shape or x.shape[-len(shape) :] != shape:
-            raise ValueError(
-                f"{name} must have the shape of x's last axes, such as {x.shape[-1:]}; got {shape} "
-                f"for x of shape {x.shape}."
-                + f" {cure.format(name)}"
-                * can_broadcast(shape, x.shape)
-            )
-    if len(set(shapes.values())) > 1:
-        raise ValueError(f"gamma and beta must have the same shape, got {shapes}.")
-    return next(iter(shapes.values()), x.shape[-1:])
-
-
-def _statistic_shape(x: Array, feature_ndim: int) -> tuple[int, ...]:
-    return x.shape[:-feature_ndim] + (1,) * feature_ndim
-
-
-def normalised_shape(arrays: Arrays) -> tuple[int, ...]:
-    """gamma's shape, or else the fewest trailing axes of x that can have given this mean."""
-    if "gamma" not in arrays:
-        x = arrays["x"]
-        for ndim in range(1, x.ndim + 1):
-            if arrays["mean"].shape == _statistic_shape(x, ndim):
-                return x.shape[-ndim:]
-    return feature_shape(arrays)
-
-
-def statistics_shape(arrays: Arrays) -> None:
-    x, features = arrays["x"], normalised_shape(arrays)
-    expected = _statistic_shape(x, len(features))
-    for name in ("mean", "rstd"):
-        if arrays[name].shape != expected:
-            raise ValueError(
-                f"{name} must have shape {expected} for x of shape {x.shape} normalised over "
-                f"{features}, got {arrays[name].shape}. Pass it as deep_norm_fwd returned it, with "
-                "the same gamma."
-            )
-
-
-def _python_value(name: str, value: object) -> object:
+def python_value(name: str, value: object) -> object:
     if isinstance(value, jax.core.Tracer):
         raise TypeError(f"{name} must be known at trace time, got a traced value. Make it static.")
     return value.tolist() if isinstance(value, Array | np.ndarray | np.generic) else value
-
-
-def _count_of_axes(value: object, shape: Sequence[int]) -> int:
-    count = _python_value("feature_ndim", value)
-    if type(count) is not int or not 1 <= count <= len(shape):
-        raise ValueError(
-            f"feature_ndim must count the normalised axes of the shape {shape}, from 1 to "
-            f"{len(shape)}; got {value!r}."
-        )
-    return count
-
-
-def one_axis_unless_stated(arrays: Arrays, stated: int | None) -> None:
-    """A gamma of shape [H, D] is far more often one scale for each head than one norm of both."""
-    if stated is None and (ndim := len(feature_shape(arrays, _BY_FEATURE_NDIM))) > 1:
-        name = "gamma" if "gamma" in arrays else "beta"
-        raise ValueError(
-            f"{name} has the shape {arrays[name].shape}, whose {ndim} axes do not say what to "
-            "normalise. Pass feature_ndim=1 for the last axis alone, as with one scale for each "
-            f"head, or feature_ndim={ndim} for the last {ndim} axes together."
-        )
-
-
-def feature_ndim(arrays: Arrays, stated: int | None) -> int:
-    """How many of x's last axes are normalised. Every parameter's shape must go with that."""
-    x = arrays["x"]
-    if stated is None or x.ndim == 0:
-        features = feature_shape(arrays, _BY_FEATURE_NDIM)
-        if features == x.shape and x.ndim > 1:
-            name = "gamma" if "gamma" in arrays else "beta"
-            raise ValueError(
-                f"{name} has x's whole shape {x.shape}, which does not say what to normalise. Pass "
-                f"feature_ndim=1 for the last axis, or feature_ndim={x.ndim} for all of x together."
-            )
-        for name, shapes in (("branch_bias", [features]), ("alpha", [features, ()])):
-            if name in arrays and arrays[name].shape not in shapes:
-                raise ValueError(
-                    f"{name} must have the shape {features} of the normalised axes, got "
-                    f"{arrays[name].shape}."
-                    + f" {_BY_FEATURE_NDIM.format(name)}"
-                    * can_broadcast(arrays[name].shape, x.shape)
-                )
-    count = len(features) if stated is None else _count_of_axes(stated, x.shape)
-    for name in PARAMETERS:
-        if name in arrays and not can_broadcast(arrays[name].shape, x.shape):
-            row, each = x.shape[-count:], (*x.shape[:1], *[1] * (x.ndim - 1))
-            for_each = (
-                f" For one value in each example, give it the shape {each}, and for a row in each, "
-                f"{each[:-count] + row}."
-            )
-            raise ValueError(
-                f"{name} must broadcast to x's shape {x.shape}, got {arrays[name].shape}. For one "
-                f"value in each feature, the shape is {row}.{for_each * (count < x.ndim)}"
-            )
-    return count
-
-
-def can_broadcast(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
-    pairs = zip(reversed(shape), reversed(to), strict=False)
-    return len(shape) <= len(to) and all(size in (1, full) for size, full in pairs)
 
 
 def scalar(name: str, value: object) -> None:
@@ -289,7 +161,7 @@ def share_kept(rate: float) -> float:
 
 def flag(name: str, value: object) -> bool:
     """Python's truth will not do: by that, the "False" of a configuration file is true."""
-    plain = _python_value(name, value)
+    plain = python_value(name, value)
     if not isinstance(plain, int) or plain not in (0, 1):
         raise TypeError(f"{name} must be True or False, got {value!r}.")
     return bool(plain)
@@ -329,24 +201,6 @@ def key_words(name: str, key: ArrayLike | None) -> Array:
     if typed and jax.config.values["jax_debug_key_reuse"]:
         jax.random.bits(key, (0,))  # That check sees only jax.random's own draws.
     return words
-
-
-def mask_shape(shape: Sequence[int], feature_ndim: int) -> tuple[int, ...]:
-    if not isinstance(shape, Sequence) or not all(
-        jax.export.is_symbolic_dim(size) or (isinstance(size, numbers.Integral) and size >= 0)
-        for size in shape
-    ):
-        raise TypeError(f"shape must be a sequence of sizes, such as x.shape, got {shape!r}.")
-    _count_of_axes(feature_ndim, shape)
-    sizes = (size if jax.export.is_symbolic_dim(size) else int(size) for size in shape)
-    shape = cast(tuple[int, ...], tuple(sizes))
-    for count in (math.prod(shape[:-feature_ndim]), math.prod(shape[-feature_ndim:])):
-        if isinstance(count, int) and count >= 2**32:
-            raise ValueError(
-                f"dropout needs fewer than 2^32 rows and columns, got the shape {shape}. "
-                "Split the call, and its key."
-            )
-    return shape
 
 
 def modes(norm: str, return_sum: bool, save: str) -> None:

@@ -1,6 +1,6 @@
-"""What the layers of all frameworks share. Imports none of those."""
+"""What every framework's `DeepNorm` layer shares."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import jax
@@ -9,8 +9,9 @@ from jax import Array
 from jax.nn.initializers import Initializer
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_deepnorm import _checks
 from jax_deepnorm._api import Implementation, Norm, Save, deep_norm
+from jax_deepnorm._call import checks
+from jax_deepnorm._layers import unit_scale
 
 
 class Fields(Protocol):
@@ -30,11 +31,6 @@ class Parameters(NamedTuple):
     scale: Array | None
     bias: Array | None
     branch_bias: Array | None
-
-
-def unit_scale(key: Array, shape: Sequence[int], dtype: DTypeLike = float) -> Array:
-    """The default `scale_init`: ones, for which a zero-centred layer takes zeros."""
-    return jax.nn.initializers.ones(key, shape, dtype)
 
 
 def scale_initializer(scale_init: Initializer, zero_centered: bool) -> Initializer:
@@ -59,14 +55,14 @@ def check_switch(name: str, *values: object) -> None:
     """Of dropout. It may be unset, and where the rate is 0, it may even be traced."""
     for value in values:
         if not isinstance(value, jax.core.Tracer | None):
-            _checks.flag(name, value)
+            checks.flag(name, value)
 
 
 def dropout(
     rate: float, is_off: Callable[[], bool], draw_key: Callable[[], Array]
 ) -> tuple[float, Array | None]:
     """The rate and the key. As in Flax's Dropout, no key is drawn unless it changes the result."""
-    rate = _checks.rate("dropout_rate", rate)
+    rate = checks.rate("dropout_rate", rate)
     if rate == 0 or is_off():
         return 0.0, None
     return rate, draw_key() if rate < 1 else jax.random.key(0)
@@ -83,7 +79,7 @@ def apply(
     y_dtype: DTypeLike | None = None,
 ) -> Array | tuple[Array, Array]:
     """`deep_norm` with the layer's fields."""
-    x, (shape, alpha, scale, bias, branch_bias) = _checks.array("x", x), parameters
+    x, (shape, alpha, scale, bias, branch_bias) = checks.array("x", x), parameters
     if x.shape[-len(shape) :] != shape:
         raise ValueError(f"x's shape must end in the layer's, {shape}, got {x.shape}.")
     return deep_norm(

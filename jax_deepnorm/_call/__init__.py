@@ -1,0 +1,1 @@
+"""The way from the arguments of a public function to a primitive."""

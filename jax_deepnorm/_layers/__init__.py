@@ -1,0 +1,13 @@
+"""What the layers of all frameworks share. Nothing here imports a framework."""
+
+from collections.abc import Sequence
+
+import jax
+from jax import Array
+from jax.typing import DTypeLike
+
+
+# Pickled layers name this function by its module, so it stays here.
+def unit_scale(key: Array, shape: Sequence[int], dtype: DTypeLike = float) -> Array:
+    """The default `scale_init`: ones, for which a zero-centred layer takes zeros."""
+    return jax.nn.initializers.ones(key, shape, dtype)

@@ -1,0 +1,1 @@
+"""What `deepnet` needs to scale a model's initial parameters."""
