@@ -5,7 +5,10 @@ from jax import Array
 
 
 class Attention(nn.Module):
-    """`nn.MultiHeadAttention`, whose own `use_bias=False` would drop the other three biases too."""
+    """`nn.MultiHeadAttention`, with a switch for the output projection's bias alone.
+
+    Flax's own `use_bias=False` would also drop the biases of query, key and value.
+    """
 
     heads: int
     use_out_bias: bool

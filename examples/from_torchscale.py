@@ -23,8 +23,8 @@ class Layer(nn.Module):
     @nn.compact
     def __call__(self, x: Array, training: bool) -> Array:
         def residual(name: str, x: Array, gx: Array) -> Array:
-            block = {"use_branch_bias": True, "dropout_rate": self.dropout_rate}
-            norm = DeepNorm(alpha=self.alpha, epsilon=1e-5, name=name, **block)
+            extras = {"use_branch_bias": True, "dropout_rate": self.dropout_rate}
+            norm = DeepNorm(alpha=self.alpha, epsilon=1e-5, name=name, **extras)
             return norm(x, gx, deterministic=not training)
 
         width = x.shape[-1]

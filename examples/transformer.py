@@ -54,7 +54,8 @@ class Layer(nn.Module):
     def __call__(self, x: Array) -> tuple[Array, None]:
         width, xavier = x.shape[-1], nn.initializers.xavier_normal()
         mask, pre_norm = nn.make_causal_mask(x[..., 0]), self.residual == "pre_ln"
-        # A sublayer that ends in a fused norm leaves its last bias to that.
+        # Where a fused norm follows a sublayer, the norm adds the last bias in the sublayer's
+        # place.
         attention = Attention(self.heads, not self.fused, xavier, name="attention")
         up = nn.Dense(self.ffn, kernel_init=xavier, name="up")
         down = nn.Dense(width, pre_norm or not self.fused, kernel_init=xavier, name="down")
@@ -95,20 +96,24 @@ def initial_params(model: Decoder, length: int, seed: int = 0) -> Any:
     params = jax.jit(model.init)(jax.random.key(seed), jnp.zeros((1, length), jnp.uint8))
     if model.residual == "post_ln":
         return params
-    if model.residual == "pre_ln":  # As in GPT-2, or a deep stack would drown the embeddings.
+    # As in GPT-2. Otherwise the branches of a deep stack would swamp the embeddings.
+    if model.residual == "pre_ln":
         return deepnet.rescale(params, (2 * model.depth) ** -0.5, ["out/kernel", "down/kernel"])
     gain = deepnet.decoder_only(model.depth).init_gain
     return deepnet.rescale(params, gain, ["value/kernel", "out/kernel", "up/kernel", "down/kernel"])
 
 
 def stack_rates(model: Decoder) -> tuple[float, float]:
-    """For `optimizer`, by the rule of docs/recipe.md."""
+    """The two factors that `optimizer` takes, by the learning-rate rule in docs/recipe.md."""
     rate = min(1, 12 / model.depth)
     return rate, rate if model.residual == "pre_ln" else rate**0.5
 
 
 def optimizer(vectors: ArrayLike, matrices: ArrayLike) -> optax.GradientTransformation:
-    """Adam with no warm-up. Its rate is multiplied by these for the layers' own parameters."""
+    """Adam with no warm-up, and with its own rates for the parameters inside the layers.
+
+    `vectors` multiplies the rate of their norms and biases, and `matrices` that of their kernels.
+    """
 
     def slower(updates: optax.Updates, _: optax.Params | None) -> optax.Updates:
         updates = deepnet.rescale(updates, vectors, "layers/.*(scale|bias)")

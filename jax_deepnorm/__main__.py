@@ -24,7 +24,7 @@ from jax_deepnorm._trial import answers, race
 
 
 def _check(backend: Backend | None) -> None:
-    """None stands for the default."""
+    """Raises if the backend gives a wrong answer. `None` checks what `implementation=None` runs."""
     name = cast(Implementation | None, backend and backend.name)
 
     def forward(arrays: Arrays) -> Arrays:

@@ -40,7 +40,7 @@ class Gradients(NamedTuple):
 
 
 class _Keywords(TypedDict, total=False):
-    """`deep_norm`'s that have no say in the type of its result."""
+    """The keywords of `deep_norm` that do not affect its return type, for the overloads below."""
 
     epsilon: float
     branch_bias: ArrayLike | None
@@ -124,22 +124,24 @@ def deep_norm(
 
     Arrays may be any mix of float32, bfloat16 and float16. The arithmetic is float32, nothing is
     narrowed before it, and each gradient has its argument's dtype. If any array or `dtype` is
-    float64, so is the arithmetic, but a weakly typed array yields to narrower ones, as in jnp.
-    Empty arrays give empty results, and zero gradients for the parameters.
+    float64, so is the arithmetic, but a weakly typed float64 array does not count beside narrower,
+    strongly typed ones, as in jnp. Empty arrays give empty results, and zero gradients for the
+    parameters.
 
     Args:
         x: The residual stream, of any rank from 1.
         gx: The sublayer's output, with exactly x's shape. For a norm with no gx, use `layer_norm`
             or `rms_norm`.
         gamma: The scale, shaped as x's last axis or axes, which are the ones normalised. `None`
-            means ones. From rank 2, one with x's whole shape needs `feature_ndim`.
+            means ones. If x has two or more axes and gamma has x's whole shape, pass `feature_ndim`
+            too.
         beta: The shift, with gamma's shape. `None` means zeros. If both are `None`, the last axis
             is normalised.
         alpha: The stream's weight: 1 for an ordinary residual, or DeepNet's from `deepnet`. A JAX
             scalar, or an array of gamma's shape, may be traced and gets its gradient. A Python or
             NumPy number is static, so each new one compiles a new program: pass a schedule's value
-            as `jnp.float32(alpha)`, which costs no pass over memory. It must be finite, which is
-            checked only for a number or a concrete scalar.
+            as `jnp.float32(alpha)`, which costs no extra pass over memory. It must be finite, which
+            is checked only for a number or a concrete scalar.
         epsilon: A static number that is added to the variance: 0, or at least 1.2e-38.
         branch_bias: The bias of the sublayer's last Dense, with gamma's shape. Leave it out of
             that Dense.
@@ -147,8 +149,9 @@ def deep_norm(
             shape and gets its gradient.
         dropout_rate: The static share of the branch to drop, from 0 to 1. A kept element is divided
             by `1 - dropout_rate`. A dropped one is 0 even if it was inf or NaN, and so is its
-            gradient. Above 0.98, a rate raises if rounding it to a multiple of 1/65536 would move
-            the branch's mean by more than 0.1%.
+            gradient. The share dropped is the rate rounded up to a multiple of 1/65536. If that
+            would move the branch's mean by more than 0.1%, which can happen only above 0.98, the
+            call raises.
         dropout_key: One JAX key, typed or raw, of any generator. It is needed if the rate is above
             0, and ignored otherwise. See `dropout_mask`.
         norm: `"rms"` subtracts no mean: `y = h / sqrt(mean(h**2) + epsilon) * gamma + beta`.
@@ -156,12 +159,12 @@ def deep_norm(
             scale of 1.
         return_sum: Returns h too, for pre-norm. h has x's dtype, y is the norm of that rounded h,
             and both take gradients. The backward keeps h in place of x and gx.
-        implementation: The backend: `"xla"`, `"cpu"`, `"cuda"` or `"ascend"`, which then runs or
-            raises. `None` chooses one for the platform.
-        save: What the backward keeps: x and gx for `"inputs"`, or y alone for `"output"`. That
-            loses accuracy as `abs(beta/gamma)` grows, gives a scale of 0 no gradient, and cannot
-            go with `return_sum`. In every case, a differentiated alpha keeps x, and a
-            differentiated `branch_scale` gx.
+        implementation: The backend: `"xla"`, `"cpu"`, `"cuda"` or `"ascend"`. If the one named
+            cannot run the call, it raises. `None` chooses one for the platform.
+        save: What the backward keeps: x and gx for `"inputs"`, or y alone for `"output"`.
+            `"output"` loses accuracy as `abs(beta/gamma)` grows, gives no gradient to an element of
+            gamma whose scale is 0, and cannot go with `return_sum`. With either, x is kept if alpha
+            is differentiated, and gx is kept if `branch_scale` is.
         forward_mode: Allows `jax.jvp`. The backward is still fused, and is quicker under a `vmap`
             over single rows.
         dtype: y's dtype, to which it is rounded once. `None` means x's.
@@ -314,9 +317,9 @@ def dropout_mask(
     Threefry-2x32 with 13 rounds, and passes Random123's known answers. Each element gets 16 bits,
     so the share dropped is the rate rounded up to a multiple of 1/65536.
 
-    The same key gives the same mask, so give each layer and each step its own, which
-    `jax_debug_key_reuse` checks. Under `vmap`, map over split keys, and under `shard_map`, fold in
-    `jax.lax.axis_index`, or every example or shard repeats one mask.
+    The same key gives the same mask, so give each layer and each step its own key. JAX's
+    `jax_debug_key_reuse` reports a key that is used twice. Under `vmap`, map over split keys, and
+    under `shard_map`, fold in `jax.lax.axis_index`, or every example or shard repeats one mask.
     """
     threshold = dropout.threshold(checks.rate("rate", rate))
     shape = shapes.mask_shape(shape, feature_ndim)
@@ -337,7 +340,7 @@ def deep_norm_fwd(
     epsilon: float = 1e-6,
     implementation: Implementation | None = None,
 ) -> Forward:
-    """The forward alone, for code that keeps the statistics itself or comes from Ascend.
+    """The forward alone, for code that keeps mean and rstd itself, or is ported from torch_npu.
 
     This is the layer norm with a scalar alpha. The arguments are as in `deep_norm`, but a gamma
     with x's whole shape normalises all of x. Both this and `deep_norm_grad` work under `vmap`, and
@@ -391,8 +394,8 @@ def deep_norm_grad(
         dgx = rstd*(t - mean(t) - n*mean(t*n))      dx = alpha*dgx
         dbeta = sum(dy)                             dgamma = sum(dy*n)
 
-    Means run along a row, and sums over rows. If gamma is `None`, the normalised axes are the
-    fewest that fit mean's shape.
+    Means run along a row, and sums over rows. If gamma is `None`, mean's shape tells which axes
+    are normalised: the fewest last axes of x that would give a mean of that shape.
 
     Returns:
         The named tuple `(dx, dgx, dbeta, dgamma)`. The last two have the arithmetic's dtype.

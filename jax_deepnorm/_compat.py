@@ -12,15 +12,20 @@ from jax.typing import DTypeLike
 # The newest XLA FFI API that the tests have seen load our handlers (jaxlib 0.12.2).
 NEWEST_TESTED_FFI = (0, 6)
 
-# `jax.jit`'s `inline` that leaves no jit in a jaxpr. Where `jax.Inline` exists, True leaves one.
+# The value of `jax.jit`'s `inline` argument with which no jit equation appears in the caller's
+# jaxpr. In versions that have `jax.Inline`, True no longer does that.
 INLINE_WHILE_TRACING = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
 
 
 class ManualAxes(NamedTuple):
-    """What a type says of each `shard_map` axis. Along any other, all devices hold one value."""
+    """The `shard_map` axes along which an array is varying, reduced or unreduced, by its type.
+
+    Along any other axis, all devices hold the same value.
+    """
 
     varying: frozenset[Hashable]
-    reduced: frozenset[Hashable]  # One value too, but with a cotangent that is not yet summed.
+    # All devices hold the same value, but its cotangent is not yet summed over them.
+    reduced: frozenset[Hashable]
     unreduced: frozenset[Hashable]  # Each device holds a term of a sum.
 
 
@@ -41,9 +46,10 @@ def to_varying(array: jax.Array, axes: frozenset[Hashable]) -> jax.Array:
 
 
 def unwanted_cotangent(like: jax.Array, dtype: DTypeLike) -> jax.Array | None:
-    """jax 0.8.1 insists that a custom_vjp's backward always returns the same structure.
+    """What a custom_vjp's backward returns for an operand that is not being differentiated.
 
-    Later versions check more of the zeros' type than a backward can know.
+    jax 0.8.1 insists that the backward always returns the same structure, so it gets zeros. Later
+    versions get None, because they would check more of the zeros' type than a backward can know.
     """
     if jax.__version_info__ < (0, 8, 2) and jnp.issubdtype(dtype, jnp.floating):
         return jnp.zeros_like(like, dtype)
@@ -64,7 +70,8 @@ def _refuse_derivative(primals: tuple[jax.Array], tangents: tuple[jax.Array]) ->
 
 
 def reshard(array: jax.Array, sharding: NamedSharding) -> jax.Array:
-    # Before 0.9, the transpose of dropping a reduced axis counts each device's copy as a term.
+    # Before jax 0.9, the gradient through a reshard that drops a reduced axis is wrong: it adds up
+    # the devices' identical copies as if each were a partial sum. So differentiating raises.
     if jax.__version_info__ < (0, 9) and jax.typeof(array).sharding.spec.reduced:
         array = _without_derivative(array)
     function = jax.reshard if hasattr(jax, "reshard") else jax.sharding.reshard

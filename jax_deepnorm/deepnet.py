@@ -82,8 +82,8 @@ def scaled(
     """An initializer that gives `gain` times what `initializer` does, partition metadata kept.
 
     Args:
-        initializer: One of JAX's, Flax's or Keras's. The result can be pickled if this can, and
-            for one of Keras's, it is another that Keras can save.
+        initializer: One of JAX's, Flax's or Keras's. The result can be pickled if `initializer`
+            can. Given a Keras initializer, the result is one too, and Keras can save it.
         gain: A number, or an array that broadcasts to the parameter's shape.
     """
     gain = gains.checked(gain)
@@ -114,10 +114,11 @@ def _matching_whole_keys(pattern: _Pattern) -> re.Pattern[str]:
         raise TypeError(f"a pattern must be a string, or compiled from one; got {pattern!r}.")
     try:
         regex = re.compile(pattern)
-        # Flags such as "(?i)" cannot stand inside a group, and `regex.flags` has them.
+        # The pattern goes inside a group, where leading flags such as "(?i)" are not allowed. So
+        # they are removed here, and passed on through `regex.flags`.
         source = re.sub(r"^(\s*\(\?[aiLmsux]+\))+", "", regex.pattern)
         if regex.flags & re.VERBOSE:
-            source += "\n"  # Ends a last comment.
+            source += "\n"  # So that a comment on the last line does not swallow what we append.
         return re.compile(f"(?:^|/)(?:{source})(?:/|$)", regex.flags)
     except re.error as error:
         raise ValueError(f"{pattern!r} is not a regular expression: {error.msg}.") from None
@@ -126,14 +127,15 @@ def _matching_whole_keys(pattern: _Pattern) -> re.Pattern[str]:
 def rescale(params: _Tree, gain: gains.GainLike, patterns: _Pattern | Iterable[_Pattern]) -> _Tree:
     """A copy of `params` in which floating-point arrays at matching paths are multiplied by `gain`.
 
-    A path is an array's keys joined by "/", such as "layers/attention/value/kernel". Rates,
-    integers, keys, functions and partition metadata stay as they are. An array in a Ref or in an
-    nnx Variable gets a new one. What nnx modules share, such as a tied embedding or an `Rngs`,
-    their copies share, and it is scaled once, if any path to it matches.
+    A path is an array's keys joined by "/", such as "layers/attention/value/kernel". Python numbers
+    (such as a dropout rate), integer arrays, random keys, functions and partition metadata stay as
+    they are. A Ref or an nnx Variable is copied, and never changed in place. If nnx modules share
+    something, such as a tied embedding or an `Rngs`, their copies share it too. It is scaled once,
+    if any of the paths to it matches.
 
-    Shared modules inside shared modules can give an array millions of paths. Then only so many are
-    tried as can be listed in about a second, and a pattern for one of the others does not match.
-    The first path to each array is always tried, so write your patterns for that one.
+    Shared modules inside shared modules can give an array millions of paths. Patterns are then
+    matched only against as many paths as can be listed in about a second. The first path to each
+    array is always among those, so write your patterns for that one.
 
     Args:
         params: Any tree, such as parameters, a model of nnx or Equinox, or an optimizer's updates.
@@ -143,7 +145,7 @@ def rescale(params: _Tree, gain: gains.GainLike, patterns: _Pattern | Iterable[_
 
     Raises:
         ValueError: If a pattern matches no array, with a list of paths. So give each matrix a
-            pattern of its own: "(value|out)/kernel" would be content with `out` alone.
+            pattern of its own: "(value|out)/kernel" raises nothing if only `out` exists.
     """
     factor = gains.checked(gain)
     patterns = [patterns] if isinstance(patterns, str | bytes | re.Pattern) else list(patterns)

@@ -24,10 +24,10 @@ _NO_STATE = object()
 class DeepNorm(eqx.Module):
     """`deep_norm` in place of a Dropout, the residual sum and a LayerNorm.
 
-    By default the only leaves are `weight` and `bias`, so a LayerNorm's file loads, and with
-    `norm="rms"` and the same `use_bias`, an RMSNorm's. Arguments that are not listed are as in
-    `deep_norm`, or else as in `eqx.nn.LayerNorm`. With `zero_centered_gamma`, the weight starts
-    at 0.
+    By default the only leaves are `weight` and `bias`, so a file saved from a LayerNorm loads into
+    it. So does an RMSNorm's, with `norm="rms"` and the same `use_bias`. Arguments that are not
+    listed are as in `deep_norm`, or else as in `eqx.nn.LayerNorm`. With `zero_centered_gamma`, the
+    weight starts at 0.
 
     Args:
         shape: That of x's last axes, which are normalised.

@@ -191,7 +191,8 @@ class DeepNorm(keras.layers.Layer):
             for name in ("beta", "gamma")
             for kind, module in _OBJECTS.items()
         }
-        # Keras has replaced each list with one that leads to the whole layer, and cannot be copied.
+        # Keras wraps each list attribute in a tracked list, which refers to the whole layer and
+        # cannot be copied. Going through NumPy gives plain lists again.
         plain = {name: np.asarray(getattr(self, name)).tolist() for name in _NUMBERS_AND_FLAGS}
         return {**super().get_config(), **plain, **objects}
 
@@ -246,7 +247,7 @@ def _fused(
     dtype: DTypeLike,
     *weights: keras.Variable | None,
 ) -> Array | None:
-    """On another backend of Keras, x is not ours to take."""
+    """y from our kernels, or None if the parent must run, as on Keras's other backends."""
     if keras.config.backend() != "jax":
         return None
     values = [None if weight is None else weight.value for weight in weights]
@@ -272,7 +273,12 @@ class _Scaled(initializers.Initializer):
 
 @keras.saving.register_keras_serializable("jax_deepnorm", "ScaledVariance")
 class _ScaledVariance(_Scaled, initializers.VarianceScaling):
-    """`EinsumDense` tells only a `VarianceScaling` which axes are inputs, in a changed copy."""
+    """`_Scaled` for a `VarianceScaling`, which must still be an instance of that class.
+
+    `EinsumDense` tells an initializer which of the kernel's axes are inputs only if it is a
+    `VarianceScaling`. It does so by making a copy from a changed configuration. Those changes
+    arrive here as `changes`, and are passed on to the wrapped initializer.
+    """
 
     def __init__(self, initializer: _Identifier, gain: gains.GainLike, **changes: object) -> None:
         super().__init__(initializer, gain)

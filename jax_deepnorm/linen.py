@@ -22,8 +22,9 @@ _FlaxLayerNorm, _FlaxRMSNorm = nn.LayerNorm, nn.RMSNorm
 class DeepNorm(nn.Module):
     """`deep_norm` over the last axis, in place of a Dropout, the residual sum and a LayerNorm.
 
-    The parameters are `scale` and `bias`, so a LayerNorm's checkpoint loads once this has its name,
-    such as `name="LayerNorm_0"`. With `zero_centered_gamma`, the default scale starts at 0.
+    The parameters are `scale` and `bias`, so a LayerNorm's checkpoint loads if you give this layer
+    the old one's name, such as `name="LayerNorm_0"`. With `zero_centered_gamma`, the default scale
+    starts at 0.
 
     Beside the fields below, it has `nn.LayerNorm`'s `epsilon`, `param_dtype`, `use_bias`,
     `use_scale`, `bias_init` and `scale_init`, and `deep_norm`'s `norm`, `zero_centered_gamma`,
@@ -73,8 +74,8 @@ class DeepNorm(nn.Module):
     ) -> Array | tuple[Array, Array]:
         """y, or `(y, h)` with `return_sum`. `rng` is a key to use in place of the stream's.
 
-        Pass by position what `nn.vmap` maps or `nn.remat` marks static, as `deterministic` is in
-        `nn.remat(DeepNorm, static_argnums=3)`.
+        `nn.vmap` maps only positional arguments, and `nn.remat` can mark only those as static. For
+        example, with `nn.remat(DeepNorm, static_argnums=3)`, pass `deterministic` by position.
         """
         features = shapes.feature_shape(checks.arrays(x=x))
         residual.check_switch("deterministic", self.deterministic, deterministic)
@@ -134,7 +135,8 @@ def _call(
     ndim = drop_in.fused_ndim(x, layer.reduction_axes, layer.epsilon, *dtypes)
     followed = drop_in.FLAX_ARGUMENTS | {"name", "parent"}
     if not ndim or mask is not None or not drop_in.sets_only(layer, parent, followed):
-        # Unwrapped, or interceptors and `capture_intermediates` would see two calls.
+        # Call the parent's method without linen's wrapper. With it, interceptors and
+        # `capture_intermediates` would see two calls.
         y: Array = inspect.unwrap(parent.__call__)(layer, x, mask=mask)
         return y
     shape = [x.shape[axis] for axis in drop_in.positive(layer.feature_axes, x.ndim)]

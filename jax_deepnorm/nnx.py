@@ -40,12 +40,12 @@ class DeepNorm(nnx.Module):
         deterministic: True turns dropout off, and `None` means training. `eval()`, `train()` and
             `nnx.view` set it.
         rng_collection: The stream that dropout's keys come from.
-        keep_rngs: Whether a layer with dropout keeps a fork of that stream, or of the default one.
-            If this is False, or `rngs` has neither, its state is a LayerNorm's, whose checkpoint
-            restores into it, and each call takes `rngs`.
+        keep_rngs: Whether a layer with dropout keeps a fork of that stream, or else of the default
+            one. If this is False, or `rngs` has neither stream, the layer holds no random state. A
+            LayerNorm's checkpoint then restores into it, and you pass `rngs` to each call.
     """
 
-    # For a layer that was pickled without them.
+    # Defaults for a layer that was pickled without these attributes.
     branch_bias: nnx.Param[Array] | None = None
     use_branch_bias = False
     dropout_rate = 0.0
@@ -110,7 +110,8 @@ class DeepNorm(nnx.Module):
         self.bias = nnx.data(drawn(bias_init, bias_metadata) if use_bias else None)
         if use_branch_bias and branch_bias_init:
             self.branch_bias = drawn(branch_bias_init, bias_metadata)
-        elif use_branch_bias:  # With no key, so that later layers get those after a LayerNorm.
+        elif use_branch_bias:
+            # Draws no key, so that later layers get the same keys as they would after a LayerNorm.
             self.branch_bias = parameter(jnp.zeros(num_features, param_dtype), bias_metadata)
         rate, keep = (
             checks.rate("dropout_rate", dropout_rate),
@@ -153,7 +154,7 @@ class DeepNorm(nnx.Module):
         return residual.apply(self, x, gx, parameters, scaled_by, dropout, self.epsilon, self.dtype)
 
     def set_view(self, deterministic: bool | None = None) -> None:
-        """For `nnx.view`. Flax reads the next lines, and needs their indent of two.
+        """For `nnx.view`. Flax parses the Args section below, and needs its indent of two spaces.
 
         Args:
           deterministic: True turns dropout off.

@@ -1,4 +1,4 @@
-"""Who runs a call. Importing this gives the primitives their lowering."""
+"""The backends, and the choice among them. Importing this registers the primitives' lowering."""
 
 from jax_deepnorm._backends import lowering
 from jax_deepnorm._backends.choice import Implementation, resolve, takes_split_rows

@@ -42,7 +42,7 @@ class Ascend(NativeBackend):
     setting = "JAX_DEEPNORM_ASCEND_DEVICE"
 
     def prepare(self, platform: str) -> str:
-        """One norm's pair of operators is enough."""
+        """Succeeds if either norm's operators work. The description says why the other's do not."""
         card, soc = _card(platform)
         libraries, reasons = [], []
         for norm in get_args(Norm):
@@ -71,7 +71,11 @@ class Ascend(NativeBackend):
         return super().plan(call)
 
     def fuses(self, call: Call) -> bool:
-        """DeepNorm's operators know the bare formula, and the backward gives both its sums."""
+        """Whether CANN's DeepNorm operator can do the whole call.
+
+        It knows only `LayerNorm(alpha*x + gx)`, and its backward always returns both dbeta and
+        dgamma, so the call must have both.
+        """
         op = call.op
         whole = op.signature is FORWARD or all(map(op.uses, BARE_GRADIENTS))
         is_bare = op.has_branch and not (op.has_extras or op.options.return_sum)
@@ -109,12 +113,16 @@ class Ascend(NativeBackend):
 
 
 def _soc(call: Call) -> str:
-    """Empty if the platform is not live."""
+    """The SoC name of the call's card, or "" if this process has no device on that platform."""
     return _card(call.platform)[1] if modules.local_device(call.platform) else ""
 
 
 def _strictest_soc(call: Call, dtype: np.dtype[np.number]) -> str:
-    """An export may run on any product, though not in bfloat16 on the 310P, which lacks that."""
+    """The product whose limits the call must respect.
+
+    An export, or a call with no card at hand, may run on any product, so it gets the 310P's limits.
+    The exception is bfloat16, which the 310P does not have at all.
+    """
     soc = _soc(call)
     return _310P if (call.for_export or not soc) and dtype != jnp.bfloat16 else soc
 
@@ -162,7 +170,8 @@ def _probe(platform: str, norm: Norm) -> str:
 
     forward, backward = functools.partial(run, FORWARD), functools.partial(run, BACKWARD)
     device = modules.local_device(platform)
-    # We are inside someone's lowering; a new thread has none of its trace or mesh context.
+    # This runs while the caller's program is being lowered. A new thread has none of that program's
+    # trace or mesh context.
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
         error = thread.submit(known_answer.check, forward, backward, device, norm).exception()
     return "" if error is None else f"{type(error).__name__}: {error}"

@@ -11,7 +11,8 @@ from jax_deepnorm._op.operation import Operation
 from jax_deepnorm._op.options import Norm
 from jax_deepnorm._op.signatures import Arrays, names
 
-# From a call's operands to its results. Plans that lower alike compare equal.
+# A plan is a function from a call's operands to its results. Two plans that lower to the same code
+# compare equal.
 Plan = Callable[[Arrays], Arrays]
 
 
@@ -39,24 +40,27 @@ class Refused(ValueError):
 
 class Backend(abc.ABC):
     name: str
-    platforms: tuple[str, ...] | None  # Where it can be named. None is anywhere, with no set-up.
+    # The platforms on which `implementation` may name it. None means all of them, with no set-up.
+    platforms: tuple[str, ...] | None
     default_on: tuple[str, ...] = ()  # Where implementation=None tries it before "xla".
     takes_float64 = False
     takes_split_rows = False  # Otherwise a row that is spread over devices is gathered first.
     on_trial = False  # `python -m jax_deepnorm` checks it in depth, and times it.
     handlers: Handlers | None = None  # Those that can be registered at import.
-    setting: str | None = None  # Whoever sets this environment variable expects it to run.
+    # An environment variable of this backend. If that is set and the backend is unavailable,
+    # `python -m jax_deepnorm` reports a failure.
+    setting: str | None = None
 
     @abc.abstractmethod
     def prepare(self, platform: str) -> str:
         """Readies it on a live platform and describes it, or raises Unavailable."""
 
     def has(self, norm: Norm) -> bool:
-        """Once it is prepared: whether it has kernels for that norm, right or wrong."""
+        """After `prepare`: whether kernels for that norm exist, even if they failed a check."""
         return True
 
     def prepare_for(self, call: Call) -> None:
-        """`prepare`, for no more of it than this call needs."""
+        """Like `prepare`, but a backend may ready only the part that this call needs."""
         self.prepare(call.platform)
 
     @abc.abstractmethod

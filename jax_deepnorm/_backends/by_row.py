@@ -23,7 +23,9 @@ class _ByRow:
     def __call__(self, arrays: Arrays) -> Arrays:
         results = self.kernel({name: arrays[name] for name in self.operands})
         found = {name: results[name] for name in ("dx", "dgx") if name in results}
-        if "dgx" in found and found["dgx"].dtype == np.float32:  # Unrounded, so it will do.
+        # A row's dbranch_bias is its dgx. In float32, dgx has not been rounded, so it serves as
+        # both.
+        if "dgx" in found and found["dgx"].dtype == np.float32:
             found["dbranch_bias"] = found["dgx"]
         return {**self.formula(arrays), **found}
 

@@ -24,9 +24,10 @@ _FROM_ENVIRONMENT = os.environ.get(VARIABLE) or None
 
 
 def resolve(implementation: str | None, dtype: DType, split_rows: bool) -> str | None:
-    """The name to bind a primitive with, given the dtype of the arithmetic.
+    """The backend's name for the primitive, or None to choose by platform when it is lowered.
 
-    A kernel would have to gather rows that are split among devices, where jnp shares only sums.
+    `dtype` is that of the arithmetic. If rows are split among devices, the default is "xla": a
+    kernel would have to gather them, while the jnp formulas exchange only each row's sums.
     """
     name = _FROM_ENVIRONMENT if implementation is None else implementation
     if name is None:
@@ -40,7 +41,7 @@ def resolve(implementation: str | None, dtype: DType, split_rows: bool) -> str |
 
 
 def takes_split_rows(name: str | None) -> bool:
-    """For a name from `resolve`."""
+    """Whether a backend, as `resolve` names it, can work on rows that are split among devices."""
     return name is not None and TABLE[name].takes_split_rows
 
 
@@ -54,7 +55,9 @@ def _plan_named(backend: Backend, call: Call) -> Plan:
         if call.platform not in backend.platforms:
             reason = f"it needs the platform {' or '.join(backend.platforms)}, not {call.platform}"
             raise ValueError(_cannot_run(backend.name, reason))
-        if local_device(call.platform):  # If it is not live, there is nothing more to check.
+        # With no such device here, as in an export for another machine, there is nothing to
+        # prepare.
+        if local_device(call.platform):
             try:
                 backend.prepare_for(call)
             except Unavailable as reason:

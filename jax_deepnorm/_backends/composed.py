@@ -12,17 +12,25 @@ from jax_deepnorm._op.signatures import BACKWARD, EXTRAS, FORWARD, Arrays, Eleme
 
 
 def _has_one_term(op: Operation) -> bool:
-    """h is then both of the kernel's terms, with an alpha of 0, which spares an array of zeros."""
+    """Whether the kernel is to normalise one array: the h of `return_sum`, or an x with no branch.
+
+    That array is passed as both x and gx, with an alpha of 0, which avoids making an array of
+    zeros.
+    """
     return op.options.return_sum or not op.has_branch
 
 
 def _bare(call: Call) -> Call:
-    """The same call with no extras and no h, and with both of the norm's own sums."""
+    """The call that the kernel gets: it has no extras and no h, and a backward has both sums.
+
+    Those sums are dbeta and dgamma, which the kernel returns whether or not they are wanted.
+    """
     op = call.op
     types = {n: aval for n, aval in call.operands.items() if n not in ("h", *names(EXTRAS))}
     options = op.options.bare()
     if _has_one_term(op) or op.has_extras:
-        # With float32 terms, the kernel's dgx is dh, unrounded.
+        # The kernel's dgx is h's gradient, and jnp may derive other gradients from it. Passing the
+        # terms in float32 keeps it from being rounded first.
         is_final = _has_one_term(op) and (op.signature is FORWARD or not op.has_branch)
         types["x"] = types["gx"] = call.stream.update(dtype=None if is_final else np.float32)
         options = dataclasses.replace(options, alpha=0.0 if _has_one_term(op) else 1.0)

@@ -18,7 +18,8 @@ def _stays_narrow(op: Operation) -> bool:
         return False
     if op.signature is FORWARD:
         return not op.options.has_beta and (op.options.return_sum or not op.has_branch)
-    # A plain pre-norm step only adds dh to the result. A factor or a sum would need it unrounded.
+    # A plain pre-norm step only adds the returned h's cotangent to the kernel's dx, so a rounded dx
+    # will do. Multiplying dx by a factor, or summing it over rows, needs it unrounded.
     is_plain_step = op.uses("h") and op.options.alpha == 1 and not op.has_extras
     is_alike = op.dtype(Element.BRANCH) == op.dtype(Element.STREAM)
     return not op.has_branch or (is_plain_step and is_alike)

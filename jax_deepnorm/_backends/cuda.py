@@ -20,9 +20,11 @@ _MODULE = modules.Module(
     " -C cmake.define.JAX_DEEPNORM_CUDA=ON",
 )
 
-# The backward starts a block on each multiprocessor, and no card has more than this.
+# A slab is the consecutive rows of a group that one thread block takes in the backward. The
+# backward starts a block on each multiprocessor, and no card has more multiprocessors than this.
 _MOST_SLABS = 256
-_FEWEST_ROWS = 8  # In a slab, so that the sums stay small beside the activations.
+# In a slab, so that the slabs' partial sums take little memory beside the activations.
+_FEWEST_ROWS = 8
 
 
 @functools.cache
@@ -63,7 +65,7 @@ class Cuda(NativeBackend):
         return super().plan(call)
 
     def workspace(self, call: Call, grouping: Grouping) -> Shape | None:
-        """The backward's sums over rows, for each slab of a group's rows that a block may take."""
+        """Scratch space for the backward: each slab's partial sums of the parameters' gradients."""
         if call.op.signature is FORWARD:
             return None
         sums = len(names(call.op.results, Role.PARAMETER))
@@ -71,5 +73,5 @@ class Cuda(NativeBackend):
             (_MOST_SLABS * call.devices - 1) // grouping.groups + 1,
             (grouping.rows - 1) // _FEWEST_ROWS + 1,
         )
-        # A block that has a group to itself writes the results directly.
+        # If a group is a single slab, its block writes the results directly, and needs no space.
         return (*grouping.parameter[:-1], 0 if slabs == 1 else slabs, sums, grouping.width)

@@ -31,7 +31,7 @@ def solve(given: Exact, norm: Norm = "layer") -> Exact:
     dgx = dh * a["branch_scale"] * a["mask"]
     terms = {"dbeta": a["dy"], "dgamma": a["dy"] * n, "dalpha": dh * a["x"]}
     terms |= {"dbranch_bias": dgx, "dbranch_scale": dh * branch}
-    # In the order of their making, so that `compare` names the first that is wrong.
+    # In the order in which they are computed, so that `compare` names the first that goes wrong.
     found = {"h": h, "mean": mean, "rstd": rstd, "y": n * a["gamma"] + a["beta"]}
     found |= {"dx": a["alpha"] * dh, "dgx": dgx}
     return found | {name: term.sum(0) for name, term in terms.items()}

@@ -21,8 +21,9 @@ from jax_deepnorm._rules.primitives import PRIMITIVES
 
 
 def register() -> None:
-    # JAX gives each platform named here its own branch of a multi-platform export. It refuses a
-    # plugin's name, so plugins come through the default rule.
+    # In a multi-platform export, JAX lowers separately for each platform that has a rule of its own
+    # here. It refuses to register a rule under a plugin's name, so plugins use the default rule,
+    # None.
     for primitive in PRIMITIVES.values():
         for platform in (None, "cpu", *xla.GPU_PLATFORMS):
             mlir.register_lowering(primitive, _lower, platform)
@@ -56,7 +57,10 @@ def _lower(
 
 
 def _for_tensorflow(module: mlir.ModuleContext) -> bool:
-    """jax2tf exports inside a `tf.function`, for a runtime that has none of our handlers."""
+    """Whether jax2tf is exporting inside a `tf.function`.
+
+    TensorFlow's runtime has none of our handlers, so such a program must use the jnp formulas.
+    """
     tensorflow = sys.modules.get("tensorflow")
     return bool(
         module.lowering_parameters.for_export and tensorflow and tensorflow.inside_function()

@@ -29,7 +29,8 @@ def common_dtype(call: Call, *elements: Element) -> DType:
 class NativeBackend(Backend):
     def fuses(self, call: Call) -> bool:
         """Whether one kernel does it all. Otherwise jnp surrounds a kernel of the bare formula."""
-        # A kernel that is handed a wider x cannot round h as the caller will see it.
+        # The returned h must be rounded to x's dtype before the norm. A kernel cannot do that if x
+        # was widened on the way in.
         stores_h = call.op.signature is FORWARD and call.op.options.return_sum
         return not stores_h or self.dtypes(call)[Element.STREAM] == call.stream.dtype
 
@@ -37,7 +38,11 @@ class NativeBackend(Backend):
         return composed.plan(call, self.custom_call)
 
     def dtypes(self, call: Call) -> DTypes:
-        """Ours take one dtype for the activations, or a float32 stream beside one of 16 bits."""
+        """The dtype in which the kernel takes each kind of array.
+
+        Our own kernels take one dtype for x, gx and y, or a float32 x with one 16-bit dtype for gx,
+        y or both. Any other mix is widened until it fits.
+        """
         branch, output = (common_dtype(call, each) for each in (Element.BRANCH, Element.OUTPUT))
         return dict.fromkeys(Element, FLOAT32) | {
             Element.STREAM: common_dtype(call, Element.STREAM, Element.BRANCH, Element.OUTPUT),

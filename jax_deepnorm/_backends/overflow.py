@@ -1,7 +1,7 @@
 """Gives NaN for the rows where Ascend's operators would give finite, wrong numbers.
 
 A sum of squares that overflows gives them an rstd of 0. A chip that *saturates*, as the 310P does,
-has no inf or NaN at all: it takes inf for the largest number, and NaN for 0.
+has no inf or NaN at all: it treats inf as the largest finite number, and NaN as 0.
 """
 
 import dataclasses
@@ -35,14 +35,17 @@ class Guarded:
 
     def _forward(self, arrays: Arrays, axes: Axes) -> Arrays:
         if self.may_saturate and self.op.options.norm == "rms":
-            # That operator must be given no inf or NaN, and its cores may erase each other's rstd.
+            # The 310P's RMS operator must not be given inf or NaN, so it gets zeros in their place.
+            # Its cores may also overwrite each other's rstd, so jnp computes rstd.
             x = arrays["x"]
             rstd = formulas.statistics(axes.widen(x), self.op, axes)["rstd"]
             results = self.kernel({**arrays, "x": jnp.where(jnp.isfinite(x), x, 0)})
-        else:  # The 310P's layer norm has its rstd from our CPU kernel, which keeps NaN.
+        else:  # Here rstd shows any NaN. For the 310P's layer norm, our CPU kernel computes it.
             results = self.kernel(arrays)
             rstd = results["rstd"]
-        # The rstd of a sum that stopped at the largest number, with room for its rounding.
+        # An overflowed sum of squares is inf or, if the chip saturates, the largest float32. So any
+        # rstd up to the one that this number gives counts as an overflow. 1.001 allows for
+        # rounding.
         largest_variance = axes.per_element(jnp.float32(_LARGEST)) + self.op.options.epsilon
         is_wrong = ~(rstd > 1.001 / jnp.sqrt(largest_variance)) | jnp.isinf(rstd)
         y = _nan_where(is_wrong, results["y"])
@@ -56,7 +59,8 @@ class Guarded:
         if self.op.options.norm == "layer":  # That operator forms rstd**3, which may underflow.
             rstd = _nan_where((rstd > 0) & (rstd < _SMALLEST ** (1 / 3)), rstd)
         results = dict(self.kernel({**arrays, "rstd": rstd}))
-        if not self.may_saturate:  # A NaN has then reached all that depends on it.
+        # On a chip that has NaN, it has already spread to every result that depends on it.
+        if not self.may_saturate:
             return results
         wrong_dy = ~jnp.isfinite(arrays["dy"])
         wrong_terms = wrong_dy | ~jnp.isfinite(axes.per_row(arrays["gamma"]))

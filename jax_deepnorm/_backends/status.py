@@ -67,7 +67,8 @@ def export_checks() -> list[jax.export.DisabledSafetyCheck]:
     `jax_export_deserialize_expired_versions` is set.
     """
     targets = set(TARGETS)
-    with contextlib.suppress(Unavailable):  # A program may call an export that has older ones.
+    # A program may call a loaded export that uses older targets, so allow every one with a handler.
+    with contextlib.suppress(Unavailable):
         targets.update(NATIVE.load().cpu)
     return [
         jax.export.DisabledSafetyCheck.custom_call(target_name(backend.name, target))

@@ -25,7 +25,10 @@ WITHOUT_GX = (
 
 
 def needs_gx(position: int) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
-    """gx has no default, since `norm(x + f(x))` would then lose alpha in silence."""
+    """Makes a function raise a helpful error if gx, its argument at `position`, is not given.
+
+    gx has no default because `norm(x + f(x))` would then run, and silently ignore alpha.
+    """
 
     def decorate(function: Callable[_P, _R]) -> Callable[_P, _R]:
         @functools.wraps(function)
@@ -146,7 +149,11 @@ def rate(name: str, value: float) -> float:
 
 
 def share_kept(rate: float) -> float:
-    """What a kept element is divided by, if the mask is fine enough for that to keep the mean."""
+    """What dropout divides a kept element by.
+
+    The mask drops a multiple of 1/65536 of the elements. This raises if that share is so far from
+    `rate` that the division would not restore the branch's mean.
+    """
     if rate == 1:
         return 1.0
     threshold = dropout.threshold(rate)
@@ -160,7 +167,7 @@ def share_kept(rate: float) -> float:
 
 
 def flag(name: str, value: object) -> bool:
-    """Python's truth will not do: by that, the "False" of a configuration file is true."""
+    """A boolean, 0 or 1, as a bool. `bool(value)` would take the string "False" for true."""
     plain = python_value(name, value)
     if not isinstance(plain, int) or plain not in (0, 1):
         raise TypeError(f"{name} must be True or False, got {value!r}.")
@@ -168,7 +175,11 @@ def flag(name: str, value: object) -> bool:
 
 
 def _is_raw_key(key: Array | np.typing.NDArray[np.generic]) -> bool:
-    """One of two or four words is taken whatever the default generator is, as Keras needs."""
+    """Whether this is the uint32 data of a key.
+
+    Two or four words are accepted even if JAX's default generator has keys of another length,
+    because Keras's seeds do not follow that default.
+    """
     return key.dtype == np.uint32 and (
         key.shape[-1:] in [(2,), (4,)]
         or key.shape[-1:] == jax.eval_shape(lambda: jax.random.key_data(jax.random.key(0))).shape
@@ -199,7 +210,8 @@ def key_words(name: str, key: ArrayLike | None) -> Array:
             "Use jax.vmap to give each example its own."
         )
     if typed and jax.config.values["jax_debug_key_reuse"]:
-        jax.random.bits(key, (0,))  # That check sees only jax.random's own draws.
+        # JAX counts a key as used only when jax.random draws from it, so draw an empty array.
+        jax.random.bits(key, (0,))
     return words
 
 

@@ -29,7 +29,7 @@ def call_norm(
     dropout_key: ArrayLike | None = None,
     return_sum: bool = False,
 ) -> Arrays:
-    """y, and with `return_sum` h. The keywords are `deep_norm`'s, and are not yet checked."""
+    """Returns y, and h too with `return_sum`. It checks the keywords, which are `deep_norm`'s."""
     checks.modes(norm, return_sum, save)
     y_dtype = None if dtype is None else checks.output_dtype("dtype", dtype)
     factors = {"alpha": alpha, "branch_scale": 1.0 if branch_scale is None else branch_scale}

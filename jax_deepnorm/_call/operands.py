@@ -20,14 +20,21 @@ def layout(x: Array, feature_ndim: int, options: Options) -> meshes.Layout:
 
 
 def group_ndim(parameter: Array, layout: meshes.Layout) -> int:
-    """How many of x's axes it takes to number the values that a parameter has for a feature."""
+    """How many leading axes of x it takes to cover all the row axes that a parameter varies along.
+
+    For an x of [B, T, D], that is 0 for a parameter of [D], 1 for [B, 1, D] and 2 for [B, T, 1].
+    """
     shape = (1,) * (layout.x.ndim - parameter.ndim) + parameter.shape
     rows = enumerate(shape[: -layout.feature_ndim], 1)
     return max((count for count, size in rows if size != 1), default=0)
 
 
 def complete(signature: Signature, arrays: Arrays, layout: meshes.Layout, wide: DType) -> Arrays:
-    """The operands, in which each parameter has a row for each group."""
+    """The primitive's operands, with a missing gamma or beta filled in.
+
+    A group is a set of rows that share their parameters. Every parameter is broadcast to one row
+    for each group.
+    """
     x, operands = layout.x, dict(arrays)
     row_ndim = x.ndim - layout.feature_ndim
     features = x.shape[row_ndim:]
@@ -38,7 +45,8 @@ def complete(signature: Signature, arrays: Arrays, layout: meshes.Layout, wide: 
     groups = max(group_ndim(parameter, layout) for parameter in parameters.values())
     shape = x.shape[:groups] + (1,) * (row_ndim - groups) + features
     for name, parameter in parameters.items():
-        if groups or parameter.shape != features:  # Widened first, as its gradient is then a sum.
+        # The gradient of a broadcast is a sum, so widen first, to take that sum in the wide dtype.
+        if groups or parameter.shape != features:
             spread = layout.broadcast(
                 jax.lax.broadcast_to_rank(parameter.astype(wide), x.ndim), shape
             )

@@ -21,7 +21,7 @@ class Promoted(NamedTuple):
 def promote(
     arrays: Arrays, factors: Mapping[str, ArrayLike], y_dtype: DType | None = None
 ) -> Promoted:
-    """The factors are alpha and `branch_scale`. One that is a scalar does not affect the dtype."""
+    """`factors` holds alpha and `branch_scale`. A scalar factor never affects the wide dtype."""
     shaped = {name: value for name, value in factors.items() if getattr(value, "shape", ())}
     arrays = {**arrays, **checks.arrays(**shaped)}
     if y_dtype is not None and y_dtype == np.float64:

@@ -73,7 +73,11 @@ def _statistic_shape(x: Array, feature_ndim: int) -> tuple[int, ...]:
 
 
 def check_one_axis_unless_stated(arrays: Arrays, stated: int | None) -> None:
-    """A gamma of shape [H, D] is far more often one scale for each head than one norm of both."""
+    """Raises if gamma or beta has several axes and the caller gave no `feature_ndim`.
+
+    A gamma of shape [H, D] would mean one norm over both axes, but far more often the caller wants
+    each head normalised alone, with a scale of its own.
+    """
     if stated is None and (ndim := len(feature_shape(arrays, _BY_FEATURE_NDIM))) > 1:
         name = "gamma" if "gamma" in arrays else "beta"
         raise ValueError(

@@ -28,13 +28,13 @@ class Settings:
 
     options: Options
     feature_ndim: int
-    wide: DType  # The arithmetic's.
+    wide: DType  # The dtype of the arithmetic.
     y_dtype: DType
     zero_centered_gamma: bool
 
 
 def run(arrays: Arrays, settings: Settings) -> Arrays:
-    """y, and with `return_sum` h."""
+    """Returns y, and h too with `return_sum`."""
     x = arrays["x"]
     layout = operands.layout(x, settings.feature_ndim, settings.options)
     arrays = _with_gamma_and_row_keys(arrays, settings, layout)
@@ -63,8 +63,9 @@ def _with_gamma_and_row_keys(arrays: Arrays, settings: Settings, layout: meshes.
     return found
 
 
-# The steps keep their order. If jnp applies the parameter on the left, it must also apply those on
-# the right, which come earlier in the sum or, for beta, later in y.
+# If jnp applies the parameter that is a key here, it must also apply those listed for it, so that
+# the steps keep their order. branch_bias comes before branch_scale, both come before the sum with
+# alpha*x, and beta comes after gamma.
 _ALSO_IN_JNP = {
     "alpha": ("branch_bias", "branch_scale"),
     "branch_scale": ("branch_bias",),
@@ -73,7 +74,7 @@ _ALSO_IN_JNP = {
 
 
 def _left_to_jnp(arrays: Arrays, layout: meshes.Layout) -> list[str]:
-    """The parameters that would need a group for each row, and those in `_ALSO_IN_JNP`."""
+    """The parameters that jnp must apply: those that vary from row to row, and `_ALSO_IN_JNP`."""
     rows = layout.x.shape[: -layout.feature_ndim]
     group_ndims = {n: operands.group_ndim(arrays[n], layout) for n in PARAMETERS if n in arrays}
     # Each group gets a copy of gamma and beta. For a group of one row that costs more than it
@@ -168,7 +169,11 @@ def _gated(branch: Array, gate: Array) -> Array:
 def _gated_tangent(
     primals: tuple[Array, Array], tangents: tuple[Array, Array]
 ) -> tuple[Array, Array]:
-    """Dropout comes later, and an inf that it drops must not reach the gate's gradient."""
+    """The product rule, with the branch's inf and NaN taken as 0 in the gate's term.
+
+    Dropout is applied after the gate. An inf that it drops has a cotangent of 0, and 0*inf would
+    make the gate's gradient NaN.
+    """
     branch, gate = primals
     factors = gate, jnp.where(jnp.isfinite(branch), branch, 0)
     first, *others = (

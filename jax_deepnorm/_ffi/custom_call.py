@@ -19,7 +19,8 @@ from jax_deepnorm._op.operation import Operation
 from jax_deepnorm._op.signatures import FORWARD, Arrays, Element, names
 from jax_deepnorm._rules import meshes
 
-# After "jax_deepnorm_<backend>_". xla_ffi/common/buffers.h defines what they take.
+# A target's full name is "jax_deepnorm_<backend>_" followed by one of these. Their operands,
+# results and attributes are defined in xla_ffi/common/buffers.h.
 TARGETS = FORWARD_TARGET, BACKWARD_TARGET = "fwd_block", "bwd_block"
 
 _EXPORT_ADVICE = "export with disabled_checks=jax_deepnorm.export_checks()"
@@ -29,14 +30,15 @@ _EXPORT_ADVICE = "export with disabled_checks=jax_deepnorm.export_checks()"
 class CustomCall:
     backend: str
     op: Operation
-    # As the handler takes them.
+    # The dtype in which the handler takes each kind of array.
     dtypes: Mapping[Element, np.dtype[np.number]] = dataclasses.field(hash=False)
     grouping: Grouping
-    workspace: Shape | None = None  # A last, float32 result that only the handler uses.
+    # The shape of the handler's scratch space, which is an extra float32 result after the others.
+    workspace: Shape | None = None
     for_export: bool = False
 
     def __call__(self, arrays: Arrays) -> Arrays:
-        """Takes its own operands from among the arrays."""
+        """Runs the call. Any array that is not one of `op`'s operands is ignored."""
         arrays = {name: arrays[name] for name in names(self.op.operands)}
         operands = {name: jax.typeof(array) for name, array in arrays.items()}
         types = self.op.result_types(operands)
@@ -48,7 +50,8 @@ class CustomCall:
             # Regrouping is beyond what explicit sharding can infer, so leave it to the partitioner.
             shardings = {name: aval.sharding.update(mesh=mesh) for name, aval in types.items()}
             call = jax.sharding.auto_axes(call, axes=mesh.explicit_axes, out_sharding=shardings)
-        # When jax.export refuses a custom call, all that it quotes of ours is the call's location.
+        # When jax.export refuses a custom call, the only text of ours in its error is the call's
+        # location. So the advice goes into the call's name, which is part of that location.
         return (jax.named_call(call, name=_EXPORT_ADVICE) if self.for_export else call)(arrays)
 
     def _call(self, arrays: Arrays, types: Mapping[str, ShapedArray]) -> Arrays:
@@ -75,7 +78,12 @@ def _factor(index: int) -> str:
 
 
 def _sharding_rule(ctx: mlir.LoweringRuleContext, shared: Shape) -> str:
-    """Shardy's rule: leading axes share factors of these sizes; every other has its own."""
+    """The rule that tells Shardy, XLA's sharding propagation, how the call may be split.
+
+    A rule labels each axis with factors, as an einsum does with letters, and axes with the same
+    factor are split alike. All arrays' leading axes share factors of the sizes in `shared`. Every
+    other axis has a factor of its own.
+    """
     factors: dict[tuple[object, int, int], str] = {}
 
     def axis(own: object, index: int, size: int) -> str:
@@ -101,7 +109,7 @@ def _attributes(op: Operation) -> dict[str, np.generic | str]:
     attributes: dict[str, np.generic | str] = {
         "buffers": buffers.replace("rstd", "rrms") if op.options.norm == "rms" else buffers,
         "alpha": np.float32(op.options.alpha),
-        # Stored exports fix this name.
+        # This attribute holds `branch_factor`. Stored exports use its name, so it cannot change.
         "gain": np.float32(op.options.branch_factor),
         "threshold": np.int32(op.options.threshold),
     }

@@ -1,14 +1,19 @@
 """Reshapes arrays to the kernels' [groups, rows, width], in a way that XLA can partition.
 
-XLA's batch partitioner shards only the leading axes that all operands have, and which axes are
-sharded is unknown until after lowering. So on n devices gamma gets a copy for every shard that each
-row axis could have. The last such axis, T, is cut into (s, T/s) with s = gcd(T, n):
+XLA's batch partitioner can shard a custom call only along leading axes that all its operands have,
+so gamma needs such axes too. Which of x's axes will be sharded is unknown until after lowering. So
+on n devices, gamma gets a leading axis for each row axis of x that could be sharded, with a copy
+for every shard that the axis could have. The last such axis, T, is cut into (s, T/s) with
+s = gcd(T, n), and T/s becomes the kernel's axis of rows:
 
     x [B, T, D] -> [B, s, T/s, D]        gamma [D] -> [n, s, D]
 
-B stays whole: XLA merges our reshape with the caller's, and could shard either part of a cut B.
-gamma is broadcast, and dgamma summed over the same axes, from which XLA derives the all-reduce.
-The kernel deals rows to gamma's copies in memory order; any order is right, since they are equal.
+B is not cut in that way, because XLA merges our reshape with any of the caller's, and could then
+shard either of B's two parts.
+
+dgamma is summed over the same axes that gamma is broadcast along, and XLA turns that sum into the
+all-reduce. The kernel gives each copy of gamma an equal share of consecutive rows. Which rows go
+with which copy does not matter, since the copies are equal.
 """
 
 import dataclasses
@@ -27,8 +32,12 @@ Shape = tuple[int, ...]  # Sizes may be symbolic.
 @dataclasses.dataclass(frozen=True)
 class Grouping:
     activation: Shape  # As the handler sees it: leading axes, one axis of rows, and the width.
-    parameter: Shape  # As many leading axes, each dividing the activation's, and the width.
-    group_ndim: int | None = None  # If partitioned: the leading axes after these hold copies.
+    # As many leading axes as the activation, each of a size that divides the activation's, and then
+    # the width.
+    parameter: Shape
+    # None on one device. Otherwise, how many leading axes number real groups. The parameter's other
+    # leading axes only hold copies.
+    group_ndim: int | None = None
 
     @classmethod
     def of(cls, aval: ShapedArray, group_ndim: int, feature_ndim: int, devices: int) -> "Grouping":
@@ -39,7 +48,8 @@ class Grouping:
         if devices == 1:
             return cls((math.prod(groups), math.prod(rows), width), (math.prod(groups), width))
 
-        # An explicit mesh axis shards what the type says; any other could shard anything.
+        # An explicit mesh axis shards only the array axis that the type names. XLA may use the
+        # other mesh axes to shard any array axis.
         mesh = aval.sharding.mesh
         undecided = devices // device_count(mesh, mesh.explicit_axes)
         splits = [
@@ -47,7 +57,8 @@ class Grouping:
             for size, axes in zip(rows, tuple(aval.sharding.spec)[row_axes], strict=True)
         ]
         last, split = max(((axis, s) for axis, s in enumerate(splits) if s > 1), default=(0, 1))
-        # XLA may shard any other size unevenly. Its padding then needs copies of its own, to stay
+        # If the device count does not divide an axis, XLA may pad it to shard it. Such an axis gets
+        # a copy for each index, so that padding rows never share a copy with real ones, and stay
         # out of dgamma.
         copies = [devices if size % devices == 0 else size for size in rows[:last]]
         activation = (*groups, *rows[:last], split, math.prod(rows[last:]) // split, width)

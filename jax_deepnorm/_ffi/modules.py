@@ -37,7 +37,7 @@ class Module:
 
 NATIVE = Module("_jax_deepnorm_native")
 
-# pip's isolated build would use the oldest jaxlib's headers again.
+# Without --no-build-isolation, pip would build against the oldest supported jaxlib's headers again.
 REBUILD = "pip install scikit-build-core pybind11 cmake && pip install --no-build-isolation ."
 
 
@@ -46,7 +46,7 @@ class Handlers:
     """One backend's handlers for one platform."""
 
     module: Module
-    attribute: str  # Of the module: a dict from targets to capsules.
+    attribute: str  # The name of the module's dict from target names to capsules.
     backend: str
     xla_platform: str
 
@@ -58,7 +58,11 @@ def target_name(backend: str, target: str) -> str:
 
 @functools.cache
 def register(handlers: Handlers) -> ModuleType:
-    """Call only once the platform has started: a mismatch found at start-up stops all of JAX."""
+    """Registers the handlers with XLA, and returns their module.
+
+    Call this only after the platform has started. Before that, JAX puts the registration off until
+    start-up, where a mismatch of FFI versions would stop all of JAX, and not only this backend.
+    """
     module = handlers.module.load()
     try:
         for name, capsule in getattr(module, handlers.attribute).items():
@@ -79,10 +83,11 @@ def _jaxlib_ffi_version() -> tuple[int, ...]:
 
 
 def register_where_safe(every: Iterable[Handlers]) -> None:
-    """Registers at import if no mismatch is possible, so that a loaded export finds its handlers.
+    """Registers handlers at import, so that a loaded export finds them, if XLA is sure to accept.
 
-    Otherwise registration waits for first use. Starting a platform here is no way out, because
-    `jax.distributed.initialize` must come first.
+    That is so if jaxlib's FFI version is the one that they were built for, or a later one that we
+    have tested. Otherwise registration waits for first use. We cannot start a platform here to find
+    out, because `jax.distributed.initialize` must come before any platform starts.
     """
     with contextlib.suppress(OSError):
         version = _jaxlib_ffi_version()
@@ -94,7 +99,10 @@ def register_where_safe(every: Iterable[Handlers]) -> None:
 
 
 def local_device(platform: str) -> jax.Device | None:
-    """Starts JAX's platforms. None means that we are only lowering for this one."""
+    """The platform's first local device. Asking for it starts JAX's platforms.
+
+    None means that this process has no such device, and is only lowering for it, as in an export.
+    """
     try:
         return jax.local_devices(backend=platform)[0]
     except RuntimeError:

@@ -9,5 +9,8 @@ from jax.typing import DTypeLike
 
 # Pickled layers name this function by its module, so it stays here.
 def unit_scale(key: Array, shape: Sequence[int], dtype: DTypeLike = float) -> Array:
-    """The default `scale_init`: ones, for which a zero-centred layer takes zeros."""
+    """The default `scale_init`, which gives ones.
+
+    A layer with `zero_centered_gamma` recognises this function, and starts from zeros instead.
+    """
     return jax.nn.initializers.ones(key, shape, dtype)

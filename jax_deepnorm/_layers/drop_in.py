@@ -1,7 +1,8 @@
 """What the layers that replace a framework's own norm share.
 
 Each asks `fused_ndim` whether our kernels can do its call, and otherwise runs its parent's code.
-It keeps that parent under a name of its own, because users may give ours the framework's name.
+Each framework's module keeps a private alias of that parent, because a user may assign our class to
+the framework's name, as in `nn.LayerNorm = jax_deepnorm.linen.LayerNorm`.
 """
 
 import functools
@@ -23,7 +24,8 @@ _Layer = TypeVar("_Layer", bound=type)
 
 _KERNEL_DTYPES = jnp.float32, jnp.bfloat16, jnp.float16
 
-# The arguments of Flax's layers that we follow. Our variance is both fast and accurate.
+# The arguments of Flax's layers that our kernels honour. `use_fast_variance` is among them because
+# either value is satisfied: our variance is both fast and accurate.
 FLAX_ARGUMENTS = frozenset(
     {"epsilon", "dtype", "param_dtype", "use_bias", "use_scale", "bias_init", "scale_init"}
     | {"reduction_axes", "feature_axes", "use_fast_variance"}
@@ -31,11 +33,15 @@ FLAX_ARGUMENTS = frozenset(
 
 
 def _defined_in(function: object) -> str | None:
-    """The module's name. `functools.wraps` overwrites `__module__`, but not the globals."""
+    """The name of the module that defined this function.
+
+    It comes from the globals, because `functools.wraps` overwrites `__module__`.
+    """
     return getattr(function, "__globals__", {}).get("__name__")
 
 
-# Of the decorators that frameworks put on their own calls: linen's, and Equinox's named scope.
+# The modules that define the decorators which frameworks put on their own calls: linen's method
+# wrapper, and the `jax.named_scope` that Equinox uses. A wrapper from these is not a patch.
 _DECORATORS_MODULES = "flax.linen.module", _defined_in(jax.named_scope("any")(lambda: None))
 
 
@@ -49,7 +55,8 @@ def _is_patched(call: object, parent: type) -> bool:
 def follows_patches(method: str) -> Callable[[_Layer], _Layer]:
     """Makes a layer run its parent's `method` while a tool, such as qwix, has replaced that.
 
-    This decorates the class, so that it comes before linen's wrapper, as the patch itself does.
+    This decorates the class and not the method, so that the check runs outside the wrapper that
+    linen puts around each method. That is where the tool's patch runs too.
     """
 
     def decorate(layer_class: _Layer) -> _Layer:
@@ -74,21 +81,29 @@ def _defaults(init: Callable[..., None]) -> Mapping[str, object]:
 
 
 def sets_only(layer: object, parent: type[object], followed: Collection[str]) -> bool:
-    """Whether all else has its default: `axis_name`, and whatever a newer framework has added."""
+    """Whether every argument of `parent` that is not in `followed` has its default in this layer.
+
+    Those are the arguments that our kernels do not honour, such as `axis_name`, and any that a
+    newer release of the framework has added.
+    """
     defaults = _defaults(parent.__init__).items()
     return all(name in followed or getattr(layer, name, value) is value for name, value in defaults)
 
 
 def positive(axes: Axes, ndim: int) -> tuple[int, ...]:
-    """In a set's order, which is that of the axes of Flax's parameters."""
+    """The axes as non-negative numbers.
+
+    They come in a Python set's order, because Flax orders its parameters' axes in that way.
+    """
     listed = np.ravel(list(axes) if isinstance(axes, Collection) else axes).tolist()
     return tuple({axis + ndim if axis < 0 else axis for axis in listed})
 
 
 def fused_ndim(x: object, axes: Axes, epsilon: object, *others: Array | DTypeLike | None) -> int:
-    """How many of x's last axes these are, or 0 for a call that the kernels lack.
+    """The number of `axes` if our kernels can do this call, or else 0.
 
-    `others` are the parameters and the result, or their dtypes.
+    They can if those axes are x's last, epsilon is a static number in float32's range, and all
+    dtypes are ones that they take. `others` are the parameters and the result, or their dtypes.
     """
     if not isinstance(x, Array | np.ndarray) or not isinstance(epsilon, numbers.Real):
         return 0
@@ -119,7 +134,10 @@ def normalise(
     epsilon: float,
     dtype: DTypeLike | None,
 ) -> Array:
-    """`parameters` are the scale and perhaps a bias. With no `dtype` they promote y."""
+    """Runs `layer_norm` or `rms_norm`. `parameters` are the scale and perhaps a bias.
+
+    With no `dtype`, y has the dtype that x and the parameters promote to.
+    """
     given = [each for each in parameters if each is not None]
     if dtype is None:
         dtype = jnp.result_type(x, *given)

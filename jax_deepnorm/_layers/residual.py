@@ -15,7 +15,7 @@ from jax_deepnorm._layers import unit_scale
 
 
 class Fields(Protocol):
-    """Those that have `deep_norm`'s names in every framework."""
+    """The fields that every framework's layer has, under the names of `deep_norm`'s arguments."""
 
     implementation: Implementation | None
     save: Save
@@ -38,7 +38,10 @@ def scale_initializer(scale_init: Initializer, zero_centered: bool) -> Initializ
 
 
 def check_initial_scale(draw: Callable[[], object], zero_centered: bool, argument: str) -> None:
-    """For save="output". The real scale may be traced, so this draws one of its own."""
+    """Raises if the initial scale has a zero, which save="output" would never train.
+
+    The layer's real scale may be traced, so this runs the initializer again, through `draw`.
+    """
     with jax.ensure_compile_time_eval():
         scale = draw()
     leaves = jax.tree.leaves(getattr(scale, "raw_value", scale))
@@ -52,7 +55,10 @@ def check_initial_scale(draw: Callable[[], object], zero_centered: bool, argumen
 
 
 def check_switch(name: str, *values: object) -> None:
-    """Of dropout. It may be unset, and where the rate is 0, it may even be traced."""
+    """Checks the flags that turn dropout on or off, such as `deterministic`.
+
+    None is allowed, and so is a traced value, which works where the rate is 0.
+    """
     for value in values:
         if not isinstance(value, jax.core.Tracer | None):
             checks.flag(name, value)
@@ -83,7 +89,8 @@ def apply(
     if x.shape[-len(shape) :] != shape:
         raise ValueError(f"x's shape must end in the layer's, {shape}, got {x.shape}.")
     return deep_norm(
-        x if y_dtype is None else x.astype(x.dtype),  # A weak x must not yield.
+        # `astype` drops a weak type, so that a weak float64 x is not narrowed to float32.
+        x if y_dtype is None else x.astype(x.dtype),
         gx,
         scale,
         bias,

@@ -16,7 +16,7 @@ from jax import Array
 
 _Words = tuple[Array, Array]
 
-LEVELS = 2**16  # Of an element's random bits.
+LEVELS = 2**16  # How many values an element's 16 random bits can take.
 
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 _ROUNDS = 13
@@ -39,7 +39,10 @@ def threshold(rate: float) -> int:
 
 
 def numbered(shape: tuple[int, ...], axes: Sequence[int]) -> Array:
-    """Each element's place along these axes. With no reshape, XLA shards it as it likes."""
+    """Each element's index in row-major order, counting along these axes only.
+
+    It is built from iotas, with no reshape, so that XLA is free to shard it in any way.
+    """
     number = jnp.zeros(shape, np.uint32)
     for axis in axes:
         size = jnp.asarray(shape[axis], np.uint32)
@@ -48,7 +51,10 @@ def numbered(shape: tuple[int, ...], axes: Sequence[int]) -> Array:
 
 
 def row_keys(key_words: Array, rows: Array) -> Array:
-    """For each row, the key's two words and the row's number: a kernel sees only its own shard."""
+    """Three words for each row: the key's two, and the row's number in the whole array.
+
+    A kernel sees only its own shard, so it could not work out that number itself.
+    """
     words = list(key_words)
     if len(words) % 2:
         words.append(jnp.uint32(0))
@@ -65,6 +71,7 @@ def keep(row_key: Array, features: tuple[int, ...], threshold: int) -> Array:
     column = numbered(shape, range(len(shape) - len(features), len(shape)))
     first, second, row = jnp.split(row_key, 3, -1)
     a, b = threefry((first, second), (column >> 2, row))
-    # On an Explicit mesh, a single row's zeros give the condition the sharding of a and b.
+    # Comparing with zeros like `row`, and not with 0, gives the condition the same sharding as a
+    # and b. On an Explicit mesh `where` needs that, even for a single row.
     word = jnp.where(column & 2 == jnp.zeros_like(row), a, b)
     return (word >> (column & 1) * 16) & 0xFFFF >= threshold

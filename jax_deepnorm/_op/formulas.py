@@ -22,7 +22,7 @@ Formula = Callable[[Arrays, Operation], Arrays]
 class Axes:
     """A call's axes of rows and of features, and the dtype of its arithmetic.
 
-    A backend may widen, and sum over rows, in a way of its own.
+    A backend may subclass this to override `widen` and `over_rows`.
     """
 
     def __init__(self, arrays: Typed, op: Operation) -> None:
@@ -53,7 +53,11 @@ class Axes:
 
 
 def widen(array: Array, dtype: DTypeLike) -> Array:
-    """`astype`, except that XLA cannot cancel it against the cast that rounded the array."""
+    """Casts to a wider dtype, and makes sure that a 16-bit array's rounding is kept.
+
+    With a plain `astype`, XLA could cancel this cast against the one that made the 16-bit array,
+    and use the unrounded values.
+    """
     if array.dtype.itemsize != 2:
         return array.astype(dtype)
     # With float32's 8 bits of exponent, float16's subnormals survive.
@@ -72,7 +76,7 @@ def alpha(arrays: Arrays, op: Operation, axes: Axes) -> Array | float:
 def dropped(array: Array, arrays: Arrays, op: Operation, axes: Axes) -> Array:
     if "row_key" not in arrays:
         return array
-    if (keep := arrays.get("mask")) is None:  # A backend may have made it in a way of its own.
+    if (keep := arrays.get("mask")) is None:  # A backend may have supplied the mask already.
         keep = dropout.keep(arrays["row_key"], axes.feature_shape, op.options.threshold)
     return jnp.where(keep, array, 0)
 
@@ -94,8 +98,10 @@ def terms(x: Array, gx: Array, arrays: Arrays, op: Operation, axes: Axes) -> tup
 
 
 def residual_sum(arrays: Arrays, op: Operation, axes: Axes) -> Array:
-    # h must have one rounding, in a tangent too. A compiler recomputes it in each pass, and if it
-    # sees how a term was made (a zero, a product), the passes differ and h - mean is noise.
+    # h must be rounded the same way wherever it is computed, a tangent included. A compiler
+    # recomputes h in each pass. If it can see how a term was made, such as that it is zero or a
+    # product, it may simplify the sum differently in each pass, and h - mean is then rounding
+    # noise. So the terms are hidden from it, by `_sealed` or by the widening of a 16-bit array.
     last = arrays.get("gx", arrays["x"])
     term = axes.widen(last) if last.dtype.itemsize == 2 else _sealed(axes.widen(last))
     if not op.has_branch:
@@ -105,7 +111,7 @@ def residual_sum(arrays: Arrays, op: Operation, axes: Axes) -> Array:
 
 
 def rounded(h: Array, dtype: DTypeLike) -> Array:
-    """h as `return_sum` stores it, in the dtype that it came in."""
+    """h rounded to `dtype`, as `return_sum` stores it, and then cast back to its own dtype."""
     return widen(h.astype(dtype), h.dtype)
 
 
@@ -145,30 +151,34 @@ def forward(arrays: Arrays, op: Operation) -> Arrays:
 
 
 def weighted(arrays: Arrays, axes: Axes) -> Array:
-    """t, which is n's cotangent."""
+    """t = dy*gamma, which is the cotangent of n, the normalised h."""
     return arrays["dy"].astype(axes.dtype) * axes.per_row(arrays["gamma"])
 
 
 def row_terms(t: Array, n: Array, op: Operation) -> dict[str, Array]:
-    """What the backward needs each row's mean of, by that mean's name."""
+    """The arrays whose mean along each row the backward needs, keyed by the name of that mean."""
     return ({} if op.options.norm == "rms" else {"mean_t": t}) | {"mean_tn": t * n}
 
 
 def through_the_norm(n: Array, arrays: Arrays, axes: Axes) -> Array:
-    """h's gradient. The means of `row_terms` are among the arrays."""
+    """h's gradient. `arrays` must also hold the row means of `row_terms`, under their names."""
     t = weighted(arrays, axes)
     centred = t - arrays["mean_t"] if "mean_t" in arrays else t
     return arrays["rstd"].astype(axes.dtype) * (centred - n * arrays["mean_tn"])
 
 
 def parameter_terms(n: Array, arrays: Arrays, axes: Axes) -> dict[str, Array]:
-    """What the gradients of beta and gamma are the sums of."""
+    """The arrays whose sums over rows are dbeta and dgamma."""
     dy = arrays["dy"].astype(axes.dtype)
     return {"dbeta": dy, "dgamma": dy * n}
 
 
 def through_the_sum(dh: Array, arrays: Arrays, op: Operation, axes: Axes) -> dict[str, Array]:
-    """The gradients of all that h is made of, given its own through the norm."""
+    """The gradients of x, gx, alpha, `branch_bias` and `branch_scale`.
+
+    `dh` is the gradient that reaches h through the norm. With `return_sum`, `arrays["dh"]` is the
+    one that arrives for the returned h, and is added to it.
+    """
     if "dh" in arrays:
         dh += axes.widen(arrays["dh"])
     dgx = dropped(scaled(dh, arrays, op, axes), arrays, op, axes)
@@ -192,13 +202,15 @@ def _erased(y: Array, gamma: Array, beta: Array) -> Array:
     `Erased` in xla_ffi/common/calls.h is the same rule.
     """
     info = jnp.finfo(y.dtype)
-    # XLA flushes subnormals, but float16's are normal numbers in the arithmetic.
+    # XLA flushes subnormals to 0, so the floor is the arithmetic's smallest normal number.
+    # float16's subnormals are above that, so for a float16 y the floor is half of the smallest of
+    # them.
     least = max(float(info.smallest_subnormal) / 2, float(jnp.finfo(gamma.dtype).tiny))
     return jnp.abs(gamma) < jnp.maximum(float(info.eps) / 2 * jnp.abs(beta), least)
 
 
 def recover(arrays: Arrays, axes: Axes) -> Array:
-    """n from y, or 0 where that is erased."""
+    """n = (y - beta)/gamma, or 0 where `_erased` says that y's rounding has destroyed it."""
     y, scale, shift = arrays["y"], axes.per_row(arrays["gamma"]), axes.per_row(arrays["beta"])
     lost = _erased(y, scale, shift)
     # The inner `where` keeps the division's own derivative finite.
@@ -217,7 +229,7 @@ def normalised_again(kept: Arrays, op: Operation, axes: Axes) -> Array:
 def gradient_of_the_sum(
     arrays: Arrays, op: Operation, axes: Axes
 ) -> tuple[Array, dict[str, Array]]:
-    """`through_the_norm`, from whatever a backward keeps."""
+    """h's gradient through the norm, and a dict of dbeta and dgamma, from what a backward keeps."""
     n = normalised_again(arrays, op, axes)
     terms = row_terms(weighted(arrays, axes), n, op)
     means = {name: axes.mean(term) for name, term in terms.items()}

@@ -28,7 +28,7 @@ def kept(forward: Operation, differentiated: Collection[str]) -> tuple[str, ...]
 
 
 def dgx_is_dh(op: Operation) -> bool:
-    """Whether gx's gradient is h's own: gx has x's dtype, and nothing but a bias changes it."""
+    """Whether dgx equals dh: gx has x's dtype, and the branch has no scale or dropout."""
     return (
         op.has_branch
         and op.is_bare_but_for("alpha", "dalpha", "branch_bias", "dbranch_bias")
@@ -45,7 +45,7 @@ def _dx_is_dgx(forward: Operation) -> bool:
 def backward(
     forward: Operation, differentiated: Collection[str], cotangents: Collection[str]
 ) -> Operation:
-    """`cotangents` names the forward's results that have one."""
+    """The backward of this forward. `cotangents` names the results that have a cotangent."""
     present = {*kept(forward, differentiated), *(f"d{n}" for n in (*differentiated, *cotangents))}
     if forward.has_branch:
         present.add("dgx")

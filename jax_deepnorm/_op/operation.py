@@ -28,18 +28,26 @@ DTypes = tuple[tuple[Element, DType], ...]
 class Form:
     """What a primitive's call looks like."""
 
-    slots: tuple[str, ...]  # Those in use.
-    dtypes: DTypes  # Of the activations, which a backward may have only as results.
-    group_ndim: int = 0  # These leading axes number problems that each have their own parameters.
-    sums_by_row: bool = False  # A backward leaves its sums over rows undone, and gives their terms.
+    slots: tuple[str, ...]  # The names of the signature's operands and results that this call has.
+    # The dtypes of x, gx and y. A backward needs them for dx and dgx, even if it has no x or gx.
+    dtypes: DTypes
+    # How many leading axes number groups, which are sets of rows with parameters of their own.
+    group_ndim: int = 0
+    # If set, a backward returns each row's term of the parameters' gradients, and not their sums.
+    sums_by_row: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
 class Hints:
-    """What autodiff knows. A backend may use it to change a result's rounding, and nothing else."""
+    """What the derivative rules know about a call, from which a backend may pick a cheaper way.
+
+    That choice may change how a result is rounded, but nothing else.
+    """
 
     statistics_unread: bool = False  # Nothing reads this forward's mean or rstd.
-    follows_forward: bool = False  # This backward has the statistics of a forward like it.
+    # This backward's mean and rstd came from the matching forward, and not from the caller as in
+    # `deep_norm_grad`.
+    follows_forward: bool = False
 
 
 def slots_in_use(
@@ -70,7 +78,7 @@ class Operation:
         y_dtype: DType | None = None,
         group_ndim: int = 0,
     ) -> Self:
-        """A forward on these operands, or the backward that `deep_norm_grad` is."""
+        """Describes a call on these operands: a forward, or the backward of `deep_norm_grad`."""
         x, present = operands["x"], {*operands, *BARE_GRADIENTS}
         if options.return_sum:
             present.add("h")
@@ -90,7 +98,7 @@ class Operation:
         return self.with_form(dataclasses.replace(self.form, slots=slots))
 
     def uses(self, *slots: str) -> bool:
-        """Any of these."""
+        """Whether the call has any of these slots."""
         return any(name in self.form.slots for name in slots)
 
     def is_bare_but_for(self, *allowed: str) -> bool:

@@ -11,17 +11,17 @@ Save = Literal["inputs", "output"]
 class Options:
     """The static arguments of a public function, once they are checked."""
 
-    alpha: float  # Unless it is an operand.
+    alpha: float  # Ignored if alpha is an array, which is then an operand.
     implementation: str | None = None
     epsilon: float = 0.0
     branch_factor: float = 1.0  # A static branch_scale, divided by 1 - dropout_rate.
-    threshold: int = 0  # Dropout's, if there is a row_key.
+    threshold: int = 0  # Dropout keeps an element whose 16 random bits are at least this.
     norm: Norm = "layer"
     return_sum: bool = False
     save: Save = "inputs"
     forward_mode: bool = False
-    has_beta: bool = True  # Otherwise that operand is all zeros.
+    has_beta: bool = True  # False if the caller gave no beta. The beta operand is then all zeros.
 
     def bare(self) -> Self:
-        """For what is left once jnp has applied the factor and dropout, and has stored any h."""
+        """The options for the norm alone, if jnp does `branch_factor`, dropout and `return_sum`."""
         return dataclasses.replace(self, branch_factor=1.0, threshold=0, return_sum=False)

@@ -25,7 +25,11 @@ class Role(enum.Enum):
 
 
 class Element(enum.Enum):
-    """Whose dtype an array has as a result, and which arrays a kernel takes in one dtype."""
+    """Which dtype an array has.
+
+    A result gets the dtype that is noted here. A kernel takes all the arrays of one Element in the
+    same dtype.
+    """
 
     STREAM = enum.auto()  # x's
     BRANCH = enum.auto()  # gx's
@@ -43,7 +47,8 @@ class Slot:
     role: Role
     element: Element
     optional: bool = False
-    only_for: str | None = None  # An optional operand that a backward needs for this result alone.
+    # For an optional operand of a backward: the one result that it is needed for.
+    only_for: str | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -71,16 +76,17 @@ def _optional(slot: Slot, only_for: str | None = None) -> Slot:
     return dataclasses.replace(slot, optional=True, only_for=only_for)
 
 
-BARE_GRADIENTS = frozenset({"dgx", "dbeta", "dgamma"})  # The optional ones of `deep_norm_grad`.
+# The optional results that `deep_norm_grad` always has.
+BARE_GRADIENTS = frozenset({"dgx", "dbeta", "dgamma"})
 _VECTORS = ("alpha", "branch_bias", "branch_scale")
 
 _X, _H, _DX, _DH = (Slot(n, Role.ACTIVATION, Element.STREAM) for n in ("x", "h", "dx", "dh"))
 _Y, _DY = (Slot(n, Role.ACTIVATION, Element.OUTPUT) for n in ("y", "dy"))
-# A call without these is the norm of x alone: it has no extras and no h, and its alpha is 1.
+# A call without gx and dgx is the norm of x alone: it has no extras and no h, and its alpha is 1.
 _GX, _DGX = (Slot(n, Role.ACTIVATION, Element.BRANCH, optional=True) for n in ("gx", "dgx"))
 _GAMMA, _BETA = (Slot(n, Role.PARAMETER, Element.WEIGHT) for n in ("gamma", "beta"))
 _MEAN, _RSTD = (Slot(n, Role.STATISTIC, Element.WIDE) for n in ("mean", "rstd"))
-# What h has beyond alpha*x + gx.
+# The extras: the operands that make h more than a static alpha times x, plus gx.
 EXTRAS = (
     *(Slot(name, Role.PARAMETER, Element.WIDE, optional=True) for name in _VECTORS),
     Slot("row_key", Role.ROW_KEY, Element.BITS, optional=True),
@@ -102,12 +108,14 @@ BACKWARD_FROM_SUM = Signature(
     "bwd_from_sum",
     "h",
     (_DY, _optional(_DH), _H, _GAMMA, _MEAN, _RSTD, *EXTRAS, *_INPUTS_IF_NEEDED),
-    (_optional(_DX), _DGX, *_SUMS),  # In a plain pre-norm step, dgx is dx too.
+    # dx is left out when it would equal dgx, as it does in a plain pre-norm step.
+    (_optional(_DX), _DGX, *_SUMS),
 )
 SIGNATURES = (FORWARD, BACKWARD, BACKWARD_FROM_OUTPUT, BACKWARD_FROM_SUM)
 
-# The slots of `norm(alpha*x + gx)` with a static alpha. A shortcut lists the slots that it allows,
-# starting from these, so that a call with a new operand does not take it by mistake.
+# The slots of `norm(alpha*x + gx)` with a static alpha. Code for a special case lists the slots
+# that it allows beyond these (see `Operation.is_bare_but_for`), and not those that it forbids. So a
+# call with a newly added operand cannot take that path by mistake.
 BARE_SLOTS = frozenset(
     {"x", "gx", "gamma", "beta", "y", "h", "mean", "rstd"}
     | {"dx", "dgx", "dgamma", "dbeta", "dy", "dh"}

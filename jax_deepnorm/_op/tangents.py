@@ -13,7 +13,10 @@ from jax_deepnorm._op.signatures import Arrays, names
 
 
 def _total(terms: list[Array], like: Array) -> Array:
-    """Along a parameter alone, the terms have no rows."""
+    """The sum of the terms, broadcast to `like`'s shape.
+
+    The terms have no row axes if only a parameter, such as beta, has a tangent.
+    """
     total = functools.reduce(jnp.add, terms)
     return total if total.shape == like.shape else jnp.zeros_like(like) + total
 
@@ -44,9 +47,10 @@ def reached(op: Operation, differentiated: Collection[str]) -> tuple[str, ...]:
 
 
 def of_the_forward(kept: Arrays, tangents: Arrays, op: Operation) -> dict[str, Array]:
-    """The results' tangents, in the arithmetic's dtype, from the operands' that are not zero.
+    """The results' tangents, in the arithmetic's dtype. `tangents` has the operands' nonzero ones.
 
-    Written from n, since autodiff of the forward forms rstd**3, which leaves float32's range.
+    These are written by hand in terms of n, the normalised h. Autodiff of the forward would form
+    rstd**3, which can leave float32's range.
     """
     axes, rstd = Axes(kept, op), kept["rstd"]
     n, found, terms = formulas.normalised_again(kept, op, axes), {}, []

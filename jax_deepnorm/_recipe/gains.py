@@ -26,7 +26,7 @@ def checked(gain: GainLike) -> Gain:
     if isinstance(gain, SupportsFloat) and isinstance(array, np.ndarray) and not array.ndim:
         return checks.finite("gain", gain, np.dtype(np.float64))
     real = jnp.issubdtype(array.dtype, jnp.floating) or jnp.issubdtype(array.dtype, jnp.integer)
-    # Both of the recipe's constants together would pass for an array of two gains.
+    # Named tuples are refused, or a whole `Constants` would pass for an array of two gains.
     if not real or any(map(_is_record, jax.tree.leaves(gain, is_leaf=_is_record))):
         raise TypeError(
             f"gain must be a number, such as Constants.init_gain, or an array; got {gain!r}."

@@ -10,14 +10,16 @@ from jax.tree_util import PyTreeDef
 
 _Tree = TypeVar("_Tree")
 
-_MOST_STEPS = 200_000  # Of a walk, after which it takes no path with two detours or more.
+# A detour is an edge to a node that an earlier edge already leads to. After following this many
+# edges, `leaves` gives up on paths that have two detours or more.
+_MOST_STEPS = 200_000
 
 
 class Place(NamedTuple):
     """Where a leaf is stored, whichever path leads there."""
 
     owner: int  # The id of the nearest nnx object or Ref, or 0.
-    keys: tuple[str, ...]  # From that object.
+    keys: tuple[str, ...]  # The path from that object to the leaf.
 
     def of(self, node: object, key: str) -> "Place":
         return Place(id(node), ()) if _is_reference(node) else Place(self.owner, (*self.keys, key))
@@ -32,12 +34,19 @@ def _is_nnx(node: object, class_name: str) -> bool:
 
 
 def _is_reference(node: object) -> bool:
-    """All else is a value: one array under two keys of a dict is two parameters."""
+    """Whether two paths to this object mean one shared thing.
+
+    Anything else is a plain value: the same array under two keys of a dict is two parameters.
+    """
     return isinstance(node, jax.Ref) or _is_nnx(node, "Variable") or _is_nnx(node, "Pytree")
 
 
 def _is_leaf(node: object) -> bool:
-    """Also a linen `Partitioned` or an `nnx.Variable`, whose field "value" is no part of a path."""
+    """Whether the walk stops here.
+
+    It also stops at a linen `Partitioned` or an `nnx.Variable`, so that their field "value" does
+    not appear in a path.
+    """
     if hasattr(type(node), "unbox") or _is_nnx(node, "Variable"):
         return True
     if (leaf := jax.tree_util.all_leaves([node])) and _is_nnx(node, "Pytree"):
@@ -81,10 +90,10 @@ def _graph(tree: object) -> tuple[dict[Place, list[_Edge]], dict[Place, object]]
 
 
 def leaves(tree: object) -> Iterator[tuple[str, Place, object]]:
-    """A leaf comes once for each path to it, as keys joined by "/".
+    """Yields (path, place, leaf) once for each path to each leaf. A path is keys joined by "/".
 
     Shared modules inside shared modules can have more paths than could ever be listed. So paths
-    come in the order of their detours, and all those with one detour or none are sure to come.
+    with fewer detours come first, and only those with one detour or none are sure to be listed.
     """
     edges, found = _graph(tree)
     # Each entry is a path's count of detours, its keys, and the places along it.
@@ -126,7 +135,10 @@ def map_contents(change: Callable[[object], object], leaf: object) -> object:
 
 
 def copy(tree: _Tree, change: Callable[[Place, object], object]) -> _Tree:
-    """With `change` applied once to each leaf. What the tree shares, the copy shares."""
+    """A copy of the tree, with `change` applied once to each leaf.
+
+    An object that several paths lead to is copied once, and is shared in the copy too.
+    """
     copies: dict[Place, object] = {}
 
     def build(node: object, place: Place) -> object:
@@ -135,7 +147,8 @@ def copy(tree: _Tree, change: Callable[[Place, object], object]) -> _Tree:
         if _is_leaf(node):
             copies[place] = change(place, node)
             return copies[place]
-        if _is_reference(node):  # Before its children, which may lead back to it.
+        # Make the copy before its children's, because a child may refer back to it.
+        if _is_reference(node):
             copies[place] = object.__new__(type(node))
         children, structure = _children(node)
         built = structure.unflatten(build(child, place.of(child, key)) for key, child in children)

@@ -14,7 +14,10 @@ _Result = TypeVar("_Result")
 
 
 def call_jitted(function: Callable[..., _Result], *args: object, **static: Hashable) -> _Result:
-    """`function(*args, **static)`. Eagerly it is one dispatch, and a trace gets its operations."""
+    """`function(*args, **static)`, jitted.
+
+    An eager call is a single dispatch. Inside a trace, the function's operations are inlined.
+    """
     leaves, structure = jax.tree.flatten(args)
     types = structure, *map(jax.typeof, leaves)
     return cast(_Result, _jitted(function, types, **static)(*args))
@@ -24,5 +27,8 @@ def call_jitted(function: Callable[..., _Result], *args: object, **static: Hasha
 def _jitted(
     function: Callable[..., object], _types: Hashable, **static: Hashable
 ) -> jax.stages.Wrapped:
-    """A jit keeps a program for every shape that it meets, so each set of types gets its own."""
+    """A separate jit for each set of argument types, so that evicting one frees its program.
+
+    A single jit would keep a program for every shape that it meets.
+    """
     return jax.jit(functools.partial(function, **static), inline=_compat.INLINE_WHILE_TRACING)

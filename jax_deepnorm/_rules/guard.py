@@ -1,10 +1,14 @@
-"""An identity in front of the `custom_vjp`, for the two rules that JAX does not let it have.
+"""An identity primitive that the operands pass through just before the `custom_vjp`.
+
+JAX does not let a `custom_vjp` have its own rules for batching or forward mode, so they go here.
 
 Batching: `vmap(..., spmd_axis_name=)` over a `shard_map` makes only the mapped operands vary over
-that mesh axis. The others must be cast outside the `custom_vjp`, or their gradients are not summed.
+that mesh axis. The others must be cast to varying outside the `custom_vjp`, or their gradients are
+not summed over the axis.
 
-Forward mode: each tangent meets a primitive that can only be transposed, whose error comes before
-JAX's own and names the cure.
+Forward mode: each tangent passes through a second identity, which can be transposed but raises if
+it is run. So `jax.grad` works, while `jax.jvp` gets our error, which says to pass
+`forward_mode=True`, before it can get JAX's own.
 """
 
 from collections.abc import Sequence
@@ -31,7 +35,8 @@ def _batch(
 def _jvp(
     primals: Sequence[Array], tangents: Sequence[Array | ad.Zero]
 ) -> tuple[Sequence[Array], list[Array | ad.Zero]]:
-    # The guard goes with the custom_vjp: what differentiation leaves of that allows forward mode.
+    # The primals are returned unguarded. Differentiation replaces the custom_vjp with our
+    # primitives, and those do allow forward mode, as `jax.hessian` needs.
     return primals, [t if isinstance(t, ad.Zero) else _reverse_only_p.bind(t) for t in tangents]
 
 

@@ -1,7 +1,9 @@
 """The primitives' JVP and transpose rules.
 
-The forward's rule binds one more primitive, which is linear in the tangents. Run, it is their jnp
-formula. Transposed, it is the fused backward, and so reverse mode needs no `custom_vjp` for that.
+The forward's JVP rule binds one more primitive, `_linear_p`, which is linear in the tangents. In
+forward mode, that primitive computes the results' tangents in jnp. In reverse mode JAX transposes
+it, and its transpose is the fused backward. So this path reaches that backward with no
+`custom_vjp`.
 """
 
 import dataclasses
@@ -61,7 +63,7 @@ def _jvp(
 def _split(
     keys: Iterable[str], operands: Sequence[_Linearised]
 ) -> tuple[Arrays, Mapping[str, ShapedArray]]:
-    """The operands that are known, and the types of those to transpose in."""
+    """Splits a transpose rule's operands into the known arrays, and the linear ones' types."""
     arrays = dict(zip(keys, operands, strict=True))
     known = {n: a for n, a in arrays.items() if not isinstance(a, ad.UndefinedPrimal)}
     return known, {n: a.aval for n, a in arrays.items() if isinstance(a, ad.UndefinedPrimal)}
@@ -85,7 +87,7 @@ def _transposed(
 def _transpose_backward(
     cotangents: Sequence[_Tangent], *operands: _Linearised, op: Operation
 ) -> list[Array | None]:
-    """Iterative solvers transpose a vjp."""
+    """Transposes a backward with respect to its cotangents, as iterative solvers do to a vjp."""
     known, unknown = _split(names(op.operands), operands)
     if others := unknown.keys() - COTANGENTS:
         raise TypeError(f"deep_norm's backward is linear in dy, but not in {sorted(others)}.")
@@ -124,7 +126,9 @@ class _Linear:
 def _of_the_forward(primals: Sequence[Array], dots: Sequence[_Tangent], *, op: Operation) -> _Rule:
     operands = by_name(op.operands, primals)
     given, options = _nonzero(operands, dots), op.options
-    if not options.forward_mode:  # This is a second derivative, and need not recover n from y.
+    # Without forward_mode, `deep_norm` gets here only in a higher derivative. That has x and gx at
+    # hand, and need not recover n from y.
+    if not options.forward_mode:
         options = dataclasses.replace(options, save="inputs")
     op = dataclasses.replace(op, options=options, hints=Hints())
     known = reverse.forward(op, operands)
@@ -176,7 +180,7 @@ def _transpose(
 ) -> list[Array | None]:
     known, unknown = _split(linear.operands, operands)
     given = _nonzero(linear.results, cotangents)
-    # No kernel takes a statistic's cotangent. Higher derivatives have them.
+    # Higher derivatives can have a cotangent for mean or rstd. No kernel takes one, so jnp does it.
     if given.keys() & names(FORWARD.results, Role.STATISTIC):
         found = _transposed(functools.partial(_formula, linear=linear), known, unknown, given)
     elif given:

@@ -20,7 +20,11 @@ def explicit_mesh(avals: Iterable[ShapedArray]) -> AbstractMesh | None:
 
 
 def _onto(mesh: AbstractMesh, array: Array) -> Array:
-    """By a product, because vmap fails on the transpose of a reshard from no mesh."""
+    """Puts an array that is on no mesh onto this one.
+
+    It multiplies by a 1 that is on the mesh, because vmap fails on the transpose of a reshard from
+    no mesh.
+    """
     if not jax.typeof(array).sharding.mesh.empty:
         return array
     one = _compat.reshard(jax.lax.full((), 1, array.dtype), NamedSharding(mesh, PartitionSpec()))
@@ -39,7 +43,7 @@ def share_mesh(operands: Sequence[Array]) -> Sequence[Array]:
 
 
 def repeat(array: Array, axis: int, like: Array, like_axis: int) -> Array:
-    """`array` along a new axis, which has the size and the explicit sharding of `like`'s."""
+    """Repeats `array` along a new axis, with the size and explicit sharding of `like_axis`."""
     shape = (*array.shape[:axis], like.shape[like_axis], *array.shape[axis:])
     array = jax.lax.broadcast_in_dim(array, shape, [i for i in range(len(shape)) if i != axis])
     if (mesh := explicit_mesh([jax.typeof(like)])) is None:
@@ -63,14 +67,14 @@ def vary_alike(operands: Sequence[Array]) -> list[Array]:
                 f"an operand must hold whole values, got the partial sums {jax.typeof(array)}. "
                 "Add them up with jax.lax.psum first."
             )
-        # One cast cannot take axes of both kinds.
+        # One cast cannot take both reduced axes and plain replicated ones, so there are two.
         array = _compat.to_varying(array, kind.reduced)
         aligned.append(_compat.to_varying(array, wanted - kind.varying - kind.reduced))
     return aligned
 
 
 def device_count(mesh: AbstractMesh, axes: object) -> int:
-    """Along the mesh axes that some entries of a `PartitionSpec` name."""
+    """The product of the sizes of the mesh axes in `axes`, which are `PartitionSpec` entries."""
     return math.prod(mesh.shape[axis] for axis in jax.tree.leaves(axes))
 
 
@@ -85,7 +89,10 @@ def splits_rows(aval: ShapedArray, feature_ndim: int) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """How a call's arrays are split: as x's type says, but for a kernel, with whole rows."""
+    """How a call's arrays are split over an explicit mesh.
+
+    They follow x's type. With `whole_rows`, which a kernel needs, the feature axes are not split.
+    """
 
     x: Array
     feature_ndim: int
@@ -100,7 +107,7 @@ class Layout:
         return PartitionSpec(*rows, *features)
 
     def broadcastable(self, array: Array) -> Array:
-        """`array`, which broadcasts to x, split along the axes that it has in full.
+        """Reshards an array that broadcasts to x, so that its full-size axes are split as x's are.
 
         An axis of size 1 is never split, because JAX could not transpose a squeeze of it.
         """
@@ -111,7 +118,10 @@ class Layout:
         return _reshard(array, mesh, spec)
 
     def broadcast(self, array: Array, shape: tuple[int, ...]) -> Array:
-        """Both have x's rank. Each device makes its own part, so that no gradient is gathered."""
+        """Broadcasts `array` to `shape`, both of x's rank.
+
+        On an explicit mesh each device makes only its own part, so that no gradient is gathered.
+        """
         if explicit_mesh(map(jax.typeof, (self.x, array))) is None:
             return jnp.broadcast_to(array, shape)
         if array.shape == shape:
@@ -139,5 +149,6 @@ def like(result: Array, operand: Array) -> Array:
 def split_like(result: Array, operand: Array) -> Array:
     if (mesh := explicit_mesh([jax.typeof(operand)])) is None:
         return result
-    # Partial sums were added up on the way in, and a result has none.
+    # If the operand held partial sums (unreduced axes), they were added up before the primitive
+    # ran. So the result has no unreduced axes.
     return _reshard(result, mesh, jax.typeof(operand).sharding.spec.update(unreduced=frozenset()))

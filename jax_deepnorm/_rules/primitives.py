@@ -26,7 +26,11 @@ def bind(op: Operation, arrays: Arrays) -> dict[str, Array]:
 
 
 def checkable(result: Array) -> Array:
-    """checkify looks for NaN only after JAX's own primitives, such as this sum that XLA drops."""
+    """An identity that lets checkify see the result.
+
+    checkify looks for NaN only after JAX's own primitives. A sum over no axes is one of those, and
+    XLA removes it.
+    """
     return jax.lax.reduce_sum(result, axes=())
 
 
@@ -40,8 +44,10 @@ def _eager(primitive: Primitive, *operands: Array, op: Operation) -> Sequence[Ar
         for kind, test in (("nan", jnp.isnan), ("inf", jnp.isinf))
         if getattr(jax.config, f"jax_debug_{kind}s")
     ]
-    # With jit disabled, or on finding a NaN or inf, the jitted call would come straight back here.
-    # And jnp.isinf holds an inf of its own.
+    # With jit disabled, or when debug_nans or debug_infs finds something, JAX runs a jitted
+    # function eagerly, which would call this again without end. So all three are off, and we check
+    # the results ourselves. jnp.isinf must run inside too, since it has an inf that would trigger
+    # debug_infs.
     with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
         results: Sequence[Array] = call_jitted(primitive.bind, *operands, op=op)
         for kind, test in checks:
@@ -58,13 +64,15 @@ def _batch(
         return primitive.bind(*operands, op=op), [None] * len(op.results)
     is_parameter = [slot.role is Role.PARAMETER for slot in op.operands]
     shared = not any(d is not None and p for d, p in zip(dims, is_parameter, strict=True))
-    # A mapped axis is just more rows, unless it needs its own parameters or their own gradients.
+    # The mapped axis can be treated as more rows, unless each example needs its own parameters or
+    # its own parameter gradients. Then it becomes an axis of groups.
     has_sums = bool(names(op.results, Role.PARAMETER))
     ndim = {
         slot.role: array.ndim if dim is None else array.ndim - 1
         for slot, array, dim in zip(op.operands, operands, dims, strict=True)
     }
-    if shared and has_sums and ndim[Role.ACTIVATION] == ndim[Role.PARAMETER]:  # One row each.
+    # If each example is one row, its parameter gradients are just that row's terms, with no sum.
+    if shared and has_sums and ndim[Role.ACTIVATION] == ndim[Role.PARAMETER]:
         form, has_sums = dataclasses.replace(form, sums_by_row=True), False
     as_rows = shared and not has_sums
     axis = form.group_ndim if as_rows else 0

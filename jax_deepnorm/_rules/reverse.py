@@ -1,4 +1,4 @@
-"""Reverse mode's two halves, which the `custom_vjp` and the transposed tangent both run."""
+"""Reverse mode's forward and backward, which the rules in vjp.py and in jvp.py share."""
 
 from collections.abc import Collection, Mapping
 from typing import cast
@@ -12,7 +12,8 @@ from jax_deepnorm._op.operation import Operation
 from jax_deepnorm._op.signatures import Arrays
 from jax_deepnorm._rules.primitives import bind
 
-# For remat policies. x has none: it is the y or the h of the call before, and would be kept twice.
+# The names by which a `jax.checkpoint` policy can save these arrays. x has none, because it is the
+# y or the h of the previous call, and a second name would have it saved twice.
 _CHECKPOINT_NAMES = {
     "y": "deep_norm_y",
     "h": "deep_norm_h",

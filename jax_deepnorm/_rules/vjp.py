@@ -49,9 +49,12 @@ def _fused(op: Operation, dtypes: _DTypes, arrays: Arrays) -> Arrays:
 def _forward(
     op: Operation, dtypes: _DTypes, primals: Mapping[str, CustomVJPPrimal]
 ) -> tuple[Arrays, tuple[Arrays, Array]]:
-    """JAX remembers only the last structure of residuals, even where a cached jaxpr is
-    differentiated in several ways. So an empty array's shape tells which operands are
-    differentiated, and that array takes the place of any residual that goes unread.
+    """The forward rule. Its residuals have the same tree structure whatever is differentiated.
+
+    JAX remembers only the last structure that this returned, even where a cached jaxpr is
+    differentiated in several ways. So every residual that the backward might need has an entry, and
+    an empty array stands in for those that it will not read. That array's shape also tells the
+    backward which operands are differentiated: after the leading 0, it has a 1 or a 0 for each.
     """
     known = reverse.forward(op, {name: primal.value for name, primal in primals.items()})
     differentiated = [  # JAX may call an integer operand perturbed, such as dropout's key.

@@ -28,7 +28,7 @@ class Case(NamedTuple):
     dropout_rate: float
 
 
-# "xla" sums in another way above 4,096 rows.
+# "xla" sums over rows in another way above 4,096 rows, so there are cases on both sides of that.
 CASES = (
     Case(2048, 768, "float32", 0.0),
     Case(2048, 768, "bfloat16", 0.1),
@@ -46,7 +46,11 @@ CASES = (
 def _step(
     implementation: Implementation, rate: float, layers: Sequence[Arrays], x: Array, keys: Array
 ) -> Array:
-    """XLA can fuse its formulas with their neighbours, so the norm has some: thin sublayers."""
+    """The gradients of a small stack of layers.
+
+    Each norm follows a thin sublayer, because in a real model XLA can fuse the jnp formulas with
+    the operations around them, and timing the norm alone would miss that.
+    """
     for layer, key in zip(layers, keys, strict=True):
         x = deep_norm(
             x,

@@ -17,7 +17,7 @@ Timer = Callable[[int], float]
 
 @dataclasses.dataclass(frozen=True)
 class Ratio:
-    samples: list[float]  # Of two times that were taken side by side, in each round.
+    samples: list[float]  # For each round, the ratio of two times that were taken side by side.
 
     @property
     def median(self) -> float:
@@ -75,6 +75,8 @@ def interleave(
     order = random.Random(0)
     for _ in range(rounds):
         for name in order.sample(list(timers), len(timers)):
-            timers[name](1)  # Each starts from the caches and heap that it leaves itself.
+            # One untimed run first, so that the caches and the heap are as this timer leaves them,
+            # and not as the previous one did.
+            timers[name](1)
             samples[name].append(timers[name](calls[name]))
     return {name: Timing(values) for name, values in samples.items()}

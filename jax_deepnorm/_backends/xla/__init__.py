@@ -34,7 +34,8 @@ class Xla(Backend):
         return "jnp formulas, on every platform"
 
     def plan(self, call: Call) -> Plan:
-        # For the GPU's joint sums, XLA would gather every device's part of a split row.
+        # The GPU's formulas take several sums in one reduction. If a row is split among devices,
+        # XLA would gather every device's part for that, so such a call uses the portable formulas.
         split = meshes.splits_rows(call.stream, call.op.feature_ndim(call.operands))
         if call.platform in GPU_PLATFORMS and not split:
             return gpu.plan(call)

@@ -1,7 +1,8 @@
 """The jnp formulas for all platforms but GPUs, arranged for XLA's CPU compiler.
 
-For a TPU they are a guess: the GPU's barriers answer one compiler's habits, and would only keep
-another from fusing the norm into its neighbours.
+Using them on a TPU is a guess. The GPU's formulas have optimization barriers that work around the
+GPU compiler's choices, and those would only keep another compiler from fusing the norm with the
+operations around it.
 """
 
 import jax.numpy as jnp
@@ -14,8 +15,9 @@ from jax_deepnorm._op.signatures import FORWARD, SIGNATURES, Arrays, Signature
 def _backward(arrays: Arrays, op: Operation) -> Arrays:
     axes = formulas.Axes(arrays, op)
     dh, sums = formulas.gradient_of_the_sum(arrays, op, axes)
-    # That compiler copies cheap work into each consumer, so each layer's kernels would repeat the
-    # dh of all later layers. It never copies a division: this one is by a 1 that it cannot see.
+    # XLA's CPU compiler recomputes a cheap value in each kernel that reads it. So each layer's
+    # kernels would recompute the dh of all later layers. It never duplicates a division, so dh is
+    # divided by 1, written in a way that it cannot simplify.
     dh /= jnp.where(jnp.isnan(dh), dh, 1)
     return formulas.through_the_sum(dh, arrays, op, axes) | sums
 

@@ -1,8 +1,13 @@
 """The jnp formulas, arranged so that XLA's GPU compiler makes few passes over memory.
 
-XLA fuses a chain of sums along rows into one kernel only if the chain has one result, and if each
-sum is combined again with the array that it came from. Otherwise each sum ends a kernel. What two
-kernels both compute, XLA stores in float32, and the barriers are there to prevent that.
+A *chain* is a series of sums along rows in which each sum feeds the next step, as in a mean and
+then a variance. XLA fuses a chain into one kernel only if it has one result, and if each sum is
+combined again with the array that was summed, as in `h - mean(h)`. Otherwise each sum ends a
+kernel.
+
+When two kernels need the same intermediate value, XLA stores it in float32, where recomputing it
+would move fewer bytes. The optimization barriers in these files are there to prevent that.
+
 A small change here can add a whole pass, so check each with `make bench-gpu-bytes`.
 """
 
@@ -36,7 +41,7 @@ def plan(call: Call) -> Plan:
     axes = GpuAxes(call.operands, op)
     if op.signature is FORWARD:
         return _Formulas(op, forward.choose(op, axes), runs=None)
-    # On several cards, that strategy needs runs however many rows there are.
+    # `dh_in_one_kernel_on_several_cards` needs the sums taken in runs, however many rows there are.
     needs_runs = is_sharded and backward.dh_fits_one_kernel(op, axes)
     chosen_runs = runs.choose(call.stream, axes.summed, call.devices, needs_runs)
     axes = GpuAxes(call.operands, op, chosen_runs)

@@ -1,4 +1,4 @@
-"""The steps that all of the GPU's formulas take in their own way."""
+"""`Axes` for the GPU's formulas, with their own ways to widen and to sum over rows."""
 
 from collections.abc import Callable
 
@@ -22,13 +22,18 @@ class GpuAxes(Axes):
         self.fits_one_kernel = (
             self.has_plain_rows and self.width <= 2**14 and stream.size != self.width
         )
-        # If the backward finds the statistics again, the forward is one kernel and not two. That
-        # pays in 16 bits, except for the RMS norm of x alone, whose forward does little.
+        # If the backward recomputes the mean and rstd, the forward need not store them, and is one
+        # kernel instead of two. That is worth it for a 16-bit x, except in the RMS norm of x alone,
+        # whose forward does little work.
         pays = stream.dtype.itemsize == 2 and (op.has_branch or op.options.norm == "layer")
         self.recomputes_statistics = pays and self.fits_one_kernel
 
     def widen(self, array: Array) -> Array:
-        """For bfloat16, one instruction in place of several. XLA would not fuse a shift by 16."""
+        """Widens bfloat16 by moving its bits to the top of a float32.
+
+        That is one instruction, where `formulas.widen` takes several. It is written as a product
+        with 2**16, because XLA would not fuse a shift by 16.
+        """
         if array.dtype != jnp.bfloat16:
             return super().widen(array)
         bits = jax.lax.bitcast_convert_type(array, np.int16).astype(np.int32) * 2**16

@@ -34,14 +34,18 @@ def row_means_then_dh(arrays: Arrays, op: Operation, axes: GpuAxes) -> Arrays:
 
 
 def statistics_again_then_dh(arrays: Arrays, op: Operation, axes: GpuAxes) -> Arrays:
-    """The same, but the first pass also finds the mean and rstd, which the forward left out."""
+    """Like `row_means_then_dh`, but the first pass also recomputes the mean and rstd.
+
+    The forward then need not store them.
+    """
 
     def h(x: Array) -> Array:  # A plain cast is safe, since a barrier hides how x was rounded.
         return formulas.residual_sum({**arrays, "x": x.astype(axes.dtype)}, op, axes)
 
     x = optimization_barrier(arrays["x"])
     statistics = moments.statistics(h(x), op, axes, formulas.weighted(arrays, axes))
-    # To XLA, x is now another array. So the second pass reads it again, and h is not stored.
+    # After this barrier, XLA cannot tell that x is the same array. So the second pass recomputes h
+    # from x, where XLA would otherwise store the first pass's h in float32.
     x, statistics = optimization_barrier((x, statistics))
     n = formulas.normalised(h(x), statistics)
     dh = formulas.through_the_norm(n, {**arrays, **statistics}, axes)
@@ -53,16 +57,18 @@ def dh_in_one_kernel(arrays: Arrays, op: Operation, axes: GpuAxes) -> Arrays:
     n = formulas.normalised_again(arrays, op, axes)
     found = _gradients(_dh_by_a_chain(n, arrays, op, axes), n, arrays, op, axes)
     if stores_dgx_alone(op) and op.uses("dbeta"):
-        # dx is part of the layer below's dy. This keeps XLA from joining that layer's dbeta to the
-        # sublayer's own sum of dgx.
+        # dx goes into the previous layer's dy, whose sum over rows is that layer's dbeta. Without
+        # the barrier, XLA would put that sum in one kernel with the sum of dgx that is the gradient
+        # of this sublayer's own bias.
         return {**found, "dx": dx_from_dgx(optimization_barrier(found["dgx"]), arrays, op, axes)}
     return found
 
 
 def dh_in_one_kernel_on_several_cards(arrays: Arrays, op: Operation, axes: GpuAxes) -> Arrays:
-    """The same, but each card must take its own sums over rows before the next layer starts.
+    """Like `dh_in_one_kernel`, but each card sums over its rows before the next layer's backward.
 
-    XLA would put off the sums of all layers until their one all-reduce, and so hold every dy.
+    A barrier forces that order. Without it, XLA would put off the sums of all layers until the one
+    all-reduce that they share, and so hold every layer's dy until then.
     """
     assert axes.runs
     n = formulas.normalised_again(arrays, op, axes)
@@ -76,21 +82,26 @@ def dh_in_one_kernel_on_several_cards(arrays: Arrays, op: Operation, axes: GpuAx
 
 
 def dh_fits_one_kernel(op: Operation, axes: GpuAxes) -> bool:
-    """That kernel has one result, so every other gradient must follow from that one array."""
+    """Whether to make dh in one fused kernel.
+
+    Such a kernel can have only one result, so dx, dgx and `branch_bias`'s gradient must all follow
+    from that one array.
+    """
     if not axes.fits_one_kernel or _recomputes_statistics(op, axes):
         return False
     if not op.is_bare_but_for("alpha", "branch_bias", "dbranch_bias"):
         return False
     if op.uses("dbranch_bias") and op.dtype(Element.BRANCH).itemsize == 2:
-        return False  # Its terms would have been rounded.
+        return False  # That gradient would be the sum of a dgx that is already rounded to 16 bits.
     one_result = op.options.return_sum or stores_dgx_alone(op) or not op.has_branch
     return one_result and not _sublayer_shares_the_second_pass(op, axes)
 
 
 def stores_dgx_alone(op: Operation) -> bool:
-    """Where dgx is h's gradient, XLA folds `alpha*dgx` into the sum of x's cotangents.
+    """Whether to store only dgx, and leave dx to be computed from it as `alpha*dgx`.
 
-    That saves an array, and rounds dx twice.
+    That works where dgx equals h's gradient. XLA fuses the product into the kernel that adds up x's
+    cotangents, which saves an array but rounds dx twice.
     """
     return op.hints.follows_forward and dgx_is_dh(op)
 
@@ -104,10 +115,11 @@ def _recomputes_statistics(op: Operation, axes: GpuAxes) -> bool:
 
 
 def _sublayer_shares_the_second_pass(op: Operation, axes: GpuAxes) -> bool:
-    """Whether to let XLA join the sublayer's bias gradient, a sum of dgx, to our sums over rows.
+    """Whether to let XLA compute the sublayer's bias gradient in the kernel of our sums over rows.
 
-    That saves a pass. XLA cannot join them when ours are taken in runs. In a post-norm that stores
-    only dgx, the joined kernel would store dx too, which costs the pass again.
+    That gradient is a sum of dgx over rows, so sharing the kernel saves a pass. XLA cannot do so
+    when our sums are taken in runs. And in a post-norm that stores only dgx, the shared kernel
+    would store dx too, which costs as much as the pass that it saves.
     """
     return not axes.runs and (op.options.return_sum or not stores_dgx_alone(op))
 
@@ -116,7 +128,8 @@ def _dh_by_a_chain(n: Array, arrays: Arrays, op: Operation, axes: GpuAxes) -> Ar
     t = formulas.weighted(arrays, axes)
     centred = t if op.options.norm == "rms" else t - axes.mean(t)
     tn = t * n
-    mean_tn = 0 * tn + axes.mean(tn)  # XLA fuses a sum only if it meets its own terms again.
+    # XLA fuses a sum only if its result is combined with the array that was summed, hence `0 * tn`.
+    mean_tn = 0 * tn + axes.mean(tn)
     return arrays["rstd"].astype(axes.dtype) * (centred - n * mean_tn)
 
 
@@ -135,7 +148,11 @@ def _gradients(dh: Array, n: Array, arrays: Arrays, op: Operation, axes: GpuAxes
 def _with_dx_and_dgx_stored(
     found: dict[str, Array], arrays: Arrays, op: Operation, axes: GpuAxes
 ) -> dict[str, Array]:
-    """A barrier makes our kernel store the array, so that those who read it do not remake it."""
+    """Puts barriers on dx and dgx where XLA would otherwise store them badly, or not at all.
+
+    A barrier makes our kernel store the array, so that the kernels that read it do not recompute
+    it.
+    """
     dx, dgx = found["dx"], found["dgx"]
     if op.has_branch and not _sublayer_shares_the_second_pass(op, axes):
         dgx = optimization_barrier(dgx)

@@ -15,7 +15,8 @@ from jax_deepnorm._op.signatures import Arrays
 def choose(op: Operation, axes: GpuAxes) -> Strategy:
     """XLA makes y in one kernel only if that kernel need not store the mean and rstd too.
 
-    The one-kernel strategies compute those apart, and XLA drops that code if nothing reads them.
+    So the one-kernel strategies compute those two separately from y, and XLA removes that code if
+    nothing reads them.
     """
     statistics_unread = op.hints.statistics_unread or (
         axes.recomputes_statistics and not op.options.return_sum
@@ -30,7 +31,9 @@ def statistics_then_y(arrays: Arrays, op: Operation, axes: GpuAxes) -> Arrays:
     """One kernel finds the statistics and may store h, and a second one makes y."""
     h = _sum(arrays, op, axes)
     statistics = _statistics(h, op, axes)
-    if h.itemsize == 2:  # Otherwise each layer would add up the branches of all earlier ones again.
+    # The barrier makes XLA store h. Otherwise each layer would recompute it, by adding up the
+    # branches of all earlier layers.
+    if h.itemsize == 2:
         h = optimization_barrier(h)
     return {**statistics, "h": h, "y": _y(h, statistics, arrays, axes)}
 
@@ -42,11 +45,12 @@ def layer_norm_in_one_kernel(arrays: Arrays, op: Operation, axes: GpuAxes) -> Ar
     wide = axes.widen(h)
     centred = wide - axes.mean(wide)
     centred -= axes.mean(centred)
-    # This rounds the mean as h is rounded, so that a constant row gives exactly 0.
+    # `wide - centred` is the mean, rounded to the same precision as h. In a constant row it equals
+    # h, so subtracting it gives exactly 0.
     centred = wide - (wide - centred)
     rstd = formulas.reciprocal_root(axes.mean(centred * centred) + op.options.epsilon)
     y = formulas.scale_and_shift(centred * rstd, arrays, axes)
-    # Without the barrier, the next matrix product would take over the kernel's last steps.
+    # Without the barrier, XLA would move the last steps of y into the next matrix product's kernel.
     return {**statistics, "h": h, "y": optimization_barrier(y)}
 
 
@@ -55,7 +59,9 @@ def rms_norm_in_one_kernel(arrays: Arrays, op: Operation, axes: GpuAxes) -> Arra
     h = _sum(_with_mask_stored(arrays), op, axes)
     statistics = _statistics(h, op, axes)
     y = _y(h, statistics, arrays, axes)
-    if y.itemsize == 2:  # As above. A float32 y is left free, so that a cast of it can be fused.
+    # The barrier keeps y's last steps out of the next matrix product's kernel. A float32 y gets
+    # none, so that XLA can fuse a later cast of it into this kernel.
+    if y.itemsize == 2:
         y = optimization_barrier(y)
     return {**statistics, "h": h, "y": y}
 
@@ -84,8 +90,9 @@ def _statistics(h: Array, op: Operation, axes: GpuAxes) -> Arrays:
     h = axes.widen(h)
     if op.options.norm == "layer":
         return moments.statistics(h, op, axes)
-    # An overflow must give NaN. A `where` would keep XLA from fusing this with y, but the remainder
-    # of infinity is NaN too.
+    # An overflow must give NaN. The `where` in `formulas.reciprocal_root` would keep XLA from
+    # fusing this with y. A remainder by the largest float does the same job: it turns inf into NaN,
+    # and leaves smaller numbers as they are.
     spread = jax.lax.rem(axes.mean(h * h) + op.options.epsilon, np.finfo(h.dtype).max)
     return {"rstd": jax.lax.rsqrt(spread)}
 

@@ -14,7 +14,8 @@ from jax_deepnorm._op.signatures import Arrays
 
 _Terms = tuple[Array, ...]
 
-# One thread would merge a shorter row alone, and the mean's roundings would pile up.
+# Rows narrower than this use the usual formulas. A single thread would merge all of such a row's
+# elements one after another, not in a tree, and the mean's rounding errors would pile up.
 NARROWEST_TREE = 32
 
 # The backward needs the sum of t*h before it knows rstd, and that product can underflow or overflow
@@ -31,10 +32,11 @@ def _fold(merge: Callable[[_Terms, _Terms], _Terms], terms: _Terms, axes: Axes) 
 
 
 def _merge(a: _Terms, b: _Terms) -> _Terms:
-    """Joins two parts of a row by Chan's update, which does not cancel.
+    """Merges the statistics of two parts of a row by Chan's update, which avoids cancellation.
 
-    A part is its count, its mean and its sum of squared deviations; then, if there is a t, the
-    mean of t and the sum of the products of both deviations, scaled up and scaled down.
+    A part is a tuple: its count, its mean of h, and its sum of squared deviations from that mean.
+    In a backward, three more follow: its mean of t, and its sum of (h's deviation)*(t's deviation),
+    once multiplied by `_SCALE` and once divided by it.
     """
     (count_a, mean_a, squares_a, *t_a), (count_b, mean_b, squares_b, *t_b) = a, b
     count = count_a + count_b
@@ -54,7 +56,10 @@ def _merge(a: _Terms, b: _Terms) -> _Terms:
 
 
 def _mean_tn(up: Array, down: Array, rstd: Array) -> Array:
-    """From the two scaled means of t*h. The larger serves unless it has overflowed."""
+    """mean(t*n), from the mean of t*h scaled up and scaled down.
+
+    The one that was scaled up is used unless it has overflowed.
+    """
     from_up, from_down = up * rstd / _SCALE, down * rstd * _SCALE
     return jnp.where(jnp.isfinite(from_up), from_up, from_down)
 

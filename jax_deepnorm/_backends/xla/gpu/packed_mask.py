@@ -1,6 +1,8 @@
-"""Dropout's mask with one byte for each counter of the generator: a bit for each of four columns.
+"""Dropout's mask, packed four elements to a byte.
 
-Left alone, XLA's GPU compiler runs the generator for each element, and stores a byte for each.
+One run of the generator decides four neighbouring columns, and one byte holds their four bits. With
+`dropout.keep`, XLA's GPU compiler would run the generator for each element, and store a byte for
+each.
 """
 
 import functools

@@ -1,8 +1,10 @@
-"""Sums over rows in two steps: runs of rows first, and then the runs' sums.
+"""Sums over rows in two steps: first each *run* of consecutive rows, and then the runs' sums.
 
-XLA gives each block whole columns of up to 4,096 rows, so such a sum fills few of the card's
-multiprocessors. Before jax 0.12, the store of dgx shares that slow kernel. From 0.12, the sum gets
-a kernel of its own, which costs a pass. In runs, it fills the card and shares the store's kernel.
+With up to 4,096 rows, XLA has each thread block sum whole columns. That makes few blocks, which
+leave most of the card's multiprocessors idle. Before jax 0.12, XLA also stores dgx in that slow
+kernel. From 0.12, it gives the sum a kernel of its own, which costs another pass over memory.
+
+Summing in runs makes enough blocks to fill the card, and stays in the kernel that stores dgx.
 """
 
 import dataclasses
@@ -15,19 +17,21 @@ from jax.core import ShapedArray
 from jax_deepnorm._rules import meshes
 
 _MOST_UNCUT = 4096
-_ENOUGH_GROUPS = 16  # So many fill the card, and padding would only cost a pass.
-# With less than a row for each of a block's 32 warps, the runs' sums are too many bytes.
+# This many groups fill the card without runs, so padding the rows would only cost a pass.
+_ENOUGH_GROUPS = 16
+# The lengths that a run may have. The shortest has one row for each of a block's 32 warps. With
+# shorter runs, their sums would be too many bytes to write and read again.
 _LENGTHS = range(32, 1024)
 
 
 @dataclasses.dataclass(frozen=True)
 class Runs:
-    shape: tuple[int, ...]  # For the rows.
-    axis: int  # Of that shape: the one along a run.
-    padding: int = 0  # Rows of zeros, where no length divides the rows.
+    shape: tuple[int, ...]  # What the row axes are reshaped to.
+    axis: int  # The axis of that shape that goes along a run, and is summed first.
+    padding: int = 0  # Rows of zeros to append, if no run length divides the number of rows.
 
     def sums(self, terms: Array, rows: tuple[int, ...]) -> Array:
-        """Each run's. A barrier must follow, or XLA merges the two steps again."""
+        """Each run's sum. A barrier must follow, or XLA merges the two steps into one again."""
         groups, features = terms.shape[: rows[0]], terms.shape[rows[-1] + 1 :]
         if self.padding:
             widths = [(0, 0)] * len(groups) + [(0, self.padding)] + [(0, 0)] * len(features)
@@ -39,13 +43,17 @@ class Runs:
 
 
 def _xla_cuts_evenly(rows: int) -> bool:
-    """It looks for a divisor near the root, and otherwise pads, which costs a pass."""
+    """Whether XLA can split a long sum into two steps itself, without padding.
+
+    It looks for a divisor of `rows` near its square root. If there is none it pads, which costs a
+    pass.
+    """
     root = math.isqrt(rows)
     return any(rows % divisor == 0 for divisor in range(root // 2 + 1, root + 1))
 
 
 def _cuts(sizes: list[int], devices: int) -> list[tuple[int, int]]:
-    """Axes and lengths whose runs stay on one device, whichever axis the partitioner splits."""
+    """Each (axis, run length) for which no run spans two devices, whichever axis is sharded."""
     return [
         (axis, length)
         for axis, size in reversed(list(enumerate(sizes)))
@@ -57,7 +65,10 @@ def _cuts(sizes: list[int], devices: int) -> list[tuple[int, int]]:
 def choose(
     stream: ShapedArray, rows: tuple[int, ...], devices: int, at_any_size: bool = False
 ) -> Runs | None:
-    """None leaves the sums to XLA, which can then join the sublayer's own to them."""
+    """How to cut the rows into runs, or None to leave the sums to XLA.
+
+    XLA can then compute the sublayer's bias gradient in the same kernel as our sums.
+    """
     if not stream.size or not all(isinstance(size, int) for size in stream.shape):
         return None
     sizes = [stream.shape[axis] for axis in rows]
@@ -81,7 +92,8 @@ def choose(
         return Runs((-(-on_a_device // best), best), 1, -on_a_device % best)
     is_short_sequence = len(sizes) == 2 and sizes[1] in _LENGTHS
     if not cuts and is_short_sequence and stream.sharding.spec[rows[1]] is None:
-        # So short a sequence is seldom split. If it is, the devices add up the runs' sums.
+        # Take each whole sequence as a run. So short a sequence is seldom sharded, and if it is,
+        # the result is still right: the devices add up their parts of each run's sum.
         cuts = [(1, sizes[1])]
     if not cuts:
         return None
