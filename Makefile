@@ -3,6 +3,9 @@ PYTHON ?= python3
 VENV ?= .venv
 MKDOCS ?= build
 H100 := build/h100
+NEWEST := build/newest
+OLDEST := build/oldest
+FLOORS := jax==0.8.1 ml_dtypes==0.5.4 equinox==0.13.0 keras==3.11.0
 # The newest JAX needs Python 3.12 or later.
 NEWEST_PYTHON ?= $(shell prefix=$$(pyenv prefix $$(pyenv latest 3 2>/dev/null) 2>/dev/null) && echo $$prefix/bin/python || echo $(PYTHON))
 RUN := $(VENV)/bin/python -m
@@ -13,7 +16,8 @@ CXX_FILES = $(shell find xla_ffi tests benchmarks -name '*.cc' -o -name '*.h' -o
 export CXX
 export CMAKE_CXX_COMPILER_LAUNCHER ?= $(shell command -v ccache)
 
-.PHONY: demo test test-slow test-h100 lint docs notebooks h100-environment
+.PHONY: demo test test-slow test-h100 test-newest test-release lint docs notebooks
+.PHONY: h100-environment newest-environment oldest-environment
 .PHONY: bench bench-memory-kept chart bench-gpu-bytes cuda-kernels
 .PRECIOUS: $(VENV)/installed-%
 
@@ -23,11 +27,21 @@ demo: $(VENV)/installed-demo  ## FILE names the text to train on.
 test: $(VENV)/installed-test
 	$(RUN) pytest -n auto $(ARGS)
 
-test-slow: $(VENV)/installed-dev  ## Sanitizers, other compilers, installs, notebooks and real models.
-	$(RUN) pytest -n auto --dist loadfile -m slow $(ARGS)
+test-slow: $(VENV)/installed-dev  ## Every backend's numbers, large arrays and the sanitizers.
+	$(RUN) pytest -n auto -m "slow and not release and not huge" $(ARGS)
 
 test-h100: h100-environment  ## Compiles for an H100, with nvcc but no card.
 	$(H100)/bin/python -m pytest -n auto -m h100 $(ARGS)
+
+# The second run has the autodiff that JAX will make its default.
+test-newest: newest-environment
+	$(NEWEST)/bin/python -m pytest -n auto -m "versioned and not slow and not release and not huge"
+	JAX_REMAT3=1 JAX_CUSTOM_VJP3=1 $(NEWEST)/bin/python -m pytest -n auto -m "autodiff and not slow"
+
+test-release: $(VENV)/installed-release newest-environment oldest-environment
+	$(RUN) pytest -n auto --dist loadfile -m release $(ARGS)
+	$(OLDEST)/bin/python -m pytest -n auto -m "versioned and not slow and not release and not huge"
+	$(NEWEST)/bin/python -m pytest -n auto -m "versioned and slow and not huge"
 
 lint: $(VENV)/installed-dev
 	$(RUN) ruff check
@@ -40,37 +54,41 @@ docs: $(VENV)/installed-docs  ## Builds the site in build/site. MKDOCS=serve sho
 	NO_MKDOCS_2_WARNING=1 $(RUN) mkdocs $(MKDOCS)
 
 bench: $(VENV)/installed-bench
-	$(RUN) benchmarks.kernels $(ARGS)
-	$(RUN) benchmarks.block
-	$(RUN) benchmarks.pre_norm
-	$(RUN) benchmarks.norms
-	$(RUN) benchmarks.step
-	$(RUN) benchmarks.threads
-	$(RUN) benchmarks.per_token
+	$(RUN) benchmarks.cpu.times $(ARGS)
+	$(RUN) benchmarks.cpu.step
+	$(RUN) benchmarks.cpu.threads
 	$(RUN) benchmarks.compile_time
 
 bench-memory-kept:  ## The same, with glibc keeping freed memory, which removes most page faults.
-	MALLOC_ARENA_MAX=1 MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=16000000000 \
-	  $(MAKE) bench ARGS="--out build/benchmarks/memory-kept $(ARGS)"
+	MALLOC_ARENA_MAX=1 MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=16000000000 $(MAKE) bench
 
 chart: $(VENV)/installed-bench  ## Draws the README's chart from the last runs of those two.
-	$(RUN) benchmarks.chart
+	$(RUN) benchmarks.cpu.chart
 
 bench-gpu-bytes: h100-environment
-	$(H100)/bin/python -m benchmarks.gpu_shapes
-	$(H100)/bin/python -m benchmarks.gpu_bytes $(ARGS)
+	$(H100)/bin/python -m benchmarks.gpu.shapes
+	$(H100)/bin/python -m benchmarks.gpu.traffic $(ARGS)
 	$(H100)/bin/python -m benchmarks.compile_time --target h100
 
 cuda-kernels: h100-environment  ## Checks their spills, barriers and accesses, with no card.
-	$(H100)/bin/python -m benchmarks.cuda_kernels $(ARGS)
+	$(H100)/bin/python -m benchmarks.gpu.cuda_kernels $(ARGS)
 
-notebooks: $(VENV)/installed-dev  ## Runs them at full size, and stores their outputs.
+notebooks: $(VENV)/installed-release  ## Runs them at full size, and stores their outputs.
 	PATH="$(abspath $(VENV))/bin:$$PATH" jupyter-execute --inplace notebooks/*.ipynb
 
-# Apart from $(VENV), because JAX looks for a card wherever its CUDA plugin is installed.
+# Apart from $(VENV), because JAX looks for a card wherever its CUDA plugin is installed. Nothing
+# runs its CPU kernels, so they are built in the quickest way.
 h100-environment:
-	@$(MAKE) --silent $(H100)/installed-h100 VENV=$(H100) PYTHON=$(NEWEST_PYTHON) \
-	  PIP_ARGS="-C cmake.define.JAX_DEEPNORM_CUDA=ON $(PIP_ARGS)"
+	@CUDAARCHS=90 $(MAKE) --silent $(H100)/installed-h100 VENV=$(H100) PYTHON=$(NEWEST_PYTHON) \
+	  PIP_ARGS="$(PIP_ARGS) -C cmake.define.JAX_DEEPNORM_CUDA=ON \
+	  -C cmake.define.TARGETS_X86_64=OFF -C cmake.define.CMAKE_CXX_FLAGS_RELEASE=-O0"
+
+newest-environment:
+	@$(NEWEST_PYTHON) -c "import sys; assert sys.version_info >= (3, 12), 'the newest JAX needs 3.12'"
+	@$(MAKE) --silent $(NEWEST)/installed-test VENV=$(NEWEST) PYTHON=$(NEWEST_PYTHON)
+
+oldest-environment:
+	@$(MAKE) --silent $(OLDEST)/installed-test VENV=$(OLDEST) PIP_ARGS="$(PIP_ARGS) $(FLOORS)"
 
 $(VENV)/bin/python:
 	$(PYTHON) -m venv $(VENV)
@@ -78,4 +96,4 @@ $(VENV)/bin/python:
 # Python code comes from this directory, so only a native change needs a new install.
 $(VENV)/installed-%: $(NATIVE_SOURCES) | $(VENV)/bin/python
 	$(RUN) pip install --quiet ".[$*]" $(PIP_ARGS)
-	@touch $@ $(if $(filter dev,$*),$(addprefix $(VENV)/installed-,demo test bench docs))
+	@touch $@ $(if $(filter dev release,$*),$(addprefix $(VENV)/installed-,demo test docs dev))

@@ -9,15 +9,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from benchmarks import h100, printing
+from benchmarks import printing
 from benchmarks.cases import ALPHA
-from benchmarks.jax_contenders import flax_norm
+from benchmarks.contenders import flax_deep_norm
+from benchmarks.gpu import h100
 from jax_deepnorm import deep_norm
 
 Norm = Callable[[Array, Array, Array, Array], Array]
 
 NORMS: dict[str, Norm] = {
-    "Flax's LayerNorm": flax_norm,
+    "Flax's LayerNorm": flax_deep_norm,
     '"xla"': functools.partial(deep_norm, alpha=ALPHA, implementation="xla"),
 }
 

@@ -5,76 +5,81 @@ import multiprocessing
 import os
 import signal
 import time
+from collections.abc import Callable, Mapping
+from multiprocessing.connection import Connection
 from typing import Any
+
+import numpy as np
 
 from benchmarks import cases
 from jax_deepnorm._trial import timing
-from tests.support import oracle
 
-NAMES = ("torch", "torch.compile")
+LIBRARY, NAMES = "PyTorch", ("torch", "torch.compile")
 
 
-def _timers(shape: tuple[int, int], dtype: str, form: str, device: str) -> dict[Any, timing.Timer]:
+def _timers(
+    case: cases.Case, dy: np.ndarray, options: Mapping[str, object], device: str
+) -> dict[tuple[str, str], timing.Timer]:
     import torch
+    from torch import Tensor
+    from torch.nn import functional
 
-    def norm(x: Any, gx: Any, gamma: Any, beta: Any, bias: torch.Tensor | None = None) -> Any:
-        if bias is not None:
-            gx = torch.nn.functional.dropout(gx + bias, cases.RATE)
-        h = torch.add(gx, x, alpha=cases.ALPHA)
-        return torch.nn.functional.layer_norm(h, shape[-1:], gamma, beta, cases.EPSILON)
+    features = dy.shape[-1:]
 
-    def alone(x: torch.Tensor, gamma: torch.Tensor, beta: torch.Tensor | None = None) -> object:
-        if form == "rms_norm":
-            return torch.nn.functional.rms_norm(x, shape[-1:], gamma, cases.EPSILON)
-        return torch.nn.functional.layer_norm(x, shape[-1:], gamma, beta, cases.EPSILON)
+    def eager(
+        x: Tensor,
+        gamma: Tensor,
+        gx: Tensor | None = None,
+        beta: Tensor | None = None,
+        branch_bias: Tensor | None = None,
+    ) -> Tensor:
+        if branch_bias is not None:
+            gx = functional.dropout(gx + branch_bias, cases.RATE)
+        h = x if gx is None else torch.add(gx, x, alpha=cases.ALPHA)
+        if options.get("norm") == "rms":
+            return functional.rms_norm(h, features, gamma, cases.EPSILON)
+        return functional.layer_norm(h, features, gamma, beta, cases.EPSILON)
 
-    def wait(_: Any = None) -> None:
+    def tensor(array: np.ndarray) -> Tensor:
+        return torch.tensor(array.astype("f"), device=device).to(getattr(torch, dy.dtype.name))
+
+    inputs = {n: tensor(a).requires_grad_() for n, a in case.items() if n != "dropout_key"}
+    moved, cotangent = list(inputs.values()), tensor(dy)
+
+    def wait(_: object = None) -> None:
         getattr(torch, device).synchronize()
 
-    def both(function: Any) -> Any:
-        y = function(*inputs)
-        return y, *torch.autograd.grad(y, inputs, dy)
+    def both(function: Callable[..., Tensor]) -> tuple[Tensor, ...]:
+        y = function(**inputs)
+        return y, *torch.autograd.grad(y, moved, cotangent)
 
-    def backward(function: Any, calls: int) -> float:
+    def backward(function: Callable[..., Tensor], calls: int) -> float:
         seconds = 0.0
         for _ in range(calls):
-            wait(y := function(*inputs))
+            wait(y := function(**inputs))
             start = time.perf_counter()
-            wait(torch.autograd.grad(y, inputs, dy))
+            wait(torch.autograd.grad(y, moved, cotangent))
             seconds += time.perf_counter() - start
         return seconds / calls
 
-    case = oracle.inputs(shape, cases.DTYPES[dtype])
-    eager, *arrays = {
-        "deep_norm": (norm, *case),
-        "block": (norm, *case[:4], cases.bias(case), case.dy),
-        "layer_norm": (alone, case.x, case.gamma, case.beta, case.dy),
-        "rms_norm": (alone, case.x, case.gamma, case.dy),
-    }[form]
-    *inputs, dy = (
-        torch.tensor(a.astype("f"), device=device).to(getattr(torch, dtype)) for a in arrays
-    )
-    inputs = [tensor.requires_grad_() for tensor in inputs]
     torch.compiler.reset()
     timers = {}
     for name, function in zip(NAMES, (eager, torch.compile(eager, dynamic=False)), strict=True):
-        y, dx, dgx = (t.detach().float().cpu().numpy() for t in both(function)[:3])
-        if form == "block":
-            cases.check_block_peer(y, dx, dgx, case)
-        else:
-            cases.check_peer(y, dx, case, form)
-        timers[name, "forward"] = timing.timer(functools.partial(function, *inputs), wait)
+        arrays = (each.detach().float().cpu().numpy() for each in both(function))
+        results = dict(zip(["y", *(f"d{each}" for each in inputs)], arrays, strict=True))
+        cases.check_peer(results, case, dy, **options)
+        timers[name, "forward"] = timing.timer(functools.partial(function, **inputs), wait)
         timers[name, "backward"] = functools.partial(backward, function)
         timers[name, "both"] = timing.timer(functools.partial(both, function), wait)
     return timers
 
 
-def _serve(connection: Any, device: str) -> None:
+def _serve(connection: Connection, device: str) -> None:
     timers = {}
     while True:
         match connection.recv():
-            case "load", shape, dtype, form:
-                timers = _timers(shape, dtype, form, device)
+            case "load", case, dy, options:
+                timers = _timers(case, dy, options, device)
                 connection.send(None)
             case "time", key, calls:
                 connection.send(timers[key](calls))
@@ -98,8 +103,8 @@ class TorchPeer:
         os.kill(self._process.pid, signal.SIGSTOP)
         return answer
 
-    def load(self, shape: tuple[int, int], dtype: str, form: str = "deep_norm") -> None:
-        self._ask("load", shape, dtype, form)
+    def load(self, case: cases.Case, dy: np.ndarray, **options: object) -> None:
+        self._ask("load", case, dy, options)
 
     def timers(self, phase: str) -> dict[str, timing.Timer]:
         return {name: functools.partial(self._ask, "time", (name, phase)) for name in NAMES}

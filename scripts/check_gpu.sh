@@ -47,7 +47,7 @@ tests() {
     hardware= backends=${backends/xla/gpu_jnp}
   fi
   "$python" -m pytest -q -n auto --maxprocesses 12 $hardware --implementation="$backends" \
-    -k "${backends//,/ or }" "$@" | tee >(cat >&2) |
+    -m "not huge" "$@" | tee >(cat >&2) |
     sed -n -u -e 's/^\(FAILED\|ERROR\).*/- `&`/p' -e '$s/^/\n/p'
 }
 
@@ -67,10 +67,10 @@ run_step() {
     rehearsal=(--rehearse) sizes=(--tokens 128 --width 128) device=cpu profiler=()
   fi
   local sanitize=("$python" -m scripts.sanitize "${rehearsal[@]}" --architecture "$architecture")
-  local bandwidth=("$python" -m benchmarks.gpu_bandwidth "${rehearsal[@]}")
-  local times=("$python" -m benchmarks.gpu_times "${rehearsal[@]}" "${sizes[@]}" --kinds Transformer)
-  local block="With bias and dropout"
-  local models=("${times[@]}" --modes Training "$block" Inference --dtypes bfloat16 mixed)
+  local bandwidth=("$python" -m benchmarks.gpu.bandwidth "${rehearsal[@]}")
+  local times=("$python" -m benchmarks.gpu.times "${rehearsal[@]}" "${sizes[@]}" --kinds Transformer)
+  local dropout="With bias and dropout"
+  local models=("${times[@]}" --modes Training "$dropout" Inference --dtypes bfloat16 mixed)
   # These have every test that takes a backend. Others import Keras, which the machine may lack.
   local suite=(tests/numerics tests/transforms tests/backends tests/api/test_api.py)
   case $1 in
@@ -81,7 +81,7 @@ run_step() {
     training)
       "${times[@]}" --dtypes mixed --norms jnp default cuda --forms pre-rms --modes Training
       echo
-      "${times[@]}" --dtypes mixed --norms jnp default cuda --forms layer --modes "$block" ;;
+      "${times[@]}" --dtypes mixed --norms jnp default cuda --forms layer --modes "$dropout" ;;
     self-check) JAX_DEEPNORM_IMPLEMENTATION=$device as_code "$python" -m jax_deepnorm ;;
     test-xla) tests xla,gpu_grad "${suite[@]}" ;;
     test-cuda) tests cuda "${suite[@]}" ;;
@@ -91,7 +91,7 @@ run_step() {
     models-cuda) "${models[@]}" --forms layer --norms cuda cuda,save=output ;;
     models-*) "${models[@]}" --forms "${1#models-}" --norms jnp default cuda ;;
     profile) # Autotuning would launch kernels of its own.
-      XLA_FLAGS=--xla_gpu_autotune_level=0 as_code "${profiler[@]}" "$python" -m benchmarks.once ;;
+      XLA_FLAGS=--xla_gpu_autotune_level=0 as_code "${profiler[@]}" "$python" -m benchmarks.gpu.once ;;
   esac
 }
 

@@ -15,7 +15,7 @@ import tempfile
 from pathlib import Path
 
 TOOLS = ("memcheck", "racecheck", "synccheck")
-TESTS = ("tests/backends/test_card.py", "--implementation=cuda", "-q")
+TESTS = ("tests/backends/test_card.py", "--implementation=cuda", "-m", "slow", "-q")
 CLEAN = "found nothing"
 
 _TESTS_AND_CANARY = """

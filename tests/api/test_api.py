@@ -146,7 +146,7 @@ def test_a_named_kernel_refuses_float64():
 
 
 def test_the_default_on_cpu_is_the_native_kernel():
-    harness.run("cpu", harness.with_gradients(harness.ours(None)), X, GX, GAMMA, BETA, DY)
+    harness.run("cpu", harness.with_vjp(harness.ours(None)), X, GX, GAMMA, BETA, DY)
 
 
 @pytest.mark.parametrize(
@@ -172,7 +172,7 @@ def test_a_weak_type_yields_under_x64(name, weak):
         loss = lambda *arrays: harness.ours(name)(*arrays)[0, 0]  # noqa: E731
         gradients = harness.run("cpu", jax.grad(loss, range(4)), *case[:4])
         assert [g.dtype for g in gradients] == [array.dtype for array in case[:4]]
-    oracle.assert_within(results, oracle.solve(case, harness.ALPHA), names=["y", "dbeta"])
+    oracle.assert_within(results, oracle.solve(case, oracle.ALPHA), names=["y", "dbeta"])
 
 
 def test_weak_types_are_float64_alone_or_beside_it():
@@ -207,7 +207,7 @@ def test_forward_mode_by_default_names_the_fix(name, outside):
 )
 def test_strict_promotion(implementation, options):
     case = oracle.inputs((3, 32), oracle.BF16, oracle.F16)
-    function = harness.with_gradients(harness.ours(implementation, **options))
+    function = harness.with_vjp(harness.ours(implementation, **options))
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         strict = jax.jit(function)(*case)
     harness.assert_close(strict, jax.jit(function)(*case), 1e-6)
@@ -226,6 +226,7 @@ def test_exports_little():
     assert public - {"equinox", "keras", "linen", "nnx"} == set(jax_deepnorm.__all__)
 
 
+@pytest.mark.slow
 def test_the_environment_variable_counts_as_naming():
     script = """
         import os, jax, jax.numpy as jnp
@@ -247,6 +248,7 @@ def test_the_environment_variable_counts_as_naming():
 
 
 @pytest.mark.slow
+@pytest.mark.release
 def test_an_alpha_or_a_shape_that_changes_on_each_step():
     """A JAX scalar compiles once. Python numbers and shapes do each time, and old programs go."""
     script = """

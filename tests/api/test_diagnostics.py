@@ -14,6 +14,7 @@ from tests.support import harness, stand_ins
 from tests.support.builds import ROOT
 
 
+@pytest.mark.slow
 def test_the_report(cann):
     output = harness.python("-m", "jax_deepnorm")
     assert f"jax {jax.__version__}, jaxlib" in output
@@ -52,6 +53,7 @@ def posing(handler, ffi_version):
     )
 
 
+@pytest.mark.slow
 def test_the_report_fails_if_a_backend_is_wrong(tmp_path):
     environment = with_extension(tmp_path, posing("dropped", (0, 2)))
     output = harness.python("-m", "jax_deepnorm", returncode=1, **environment)
@@ -59,6 +61,7 @@ def test_the_report_fails_if_a_backend_is_wrong(tmp_path):
 
 
 @pytest.mark.parametrize("fault", ["missing", "mismatched"])
+@pytest.mark.slow
 def test_a_bad_extension_gives_one_warning_and_the_formulas(tmp_path, fault):
     source = (
         "raise ImportError('gone')" if fault == "missing" else posing("from_the_future", (0, 999))
@@ -70,7 +73,7 @@ def test_a_bad_extension_gives_one_warning_and_the_formulas(tmp_path, fault):
         for shape in [(3, 32), (4, 32)]:
             case = oracle.inputs(shape)
             results = harness.run("xla", harness.both_primitives(None), *case)
-            oracle.assert_within(results, oracle.solve(case, harness.ALPHA))
+            oracle.assert_within(results, oracle.solve(case, oracle.ALPHA))
         try:
             harness.solve("cpu", case)
         except RuntimeError as error:
@@ -82,6 +85,7 @@ def test_a_bad_extension_gives_one_warning_and_the_formulas(tmp_path, fault):
     assert cure in warning and cure in error
 
 
+@pytest.mark.slow
 def test_an_untested_jaxlib_gets_the_kernels_at_first_use(tmp_path):
     script = """
         import pathlib, sys, jax
@@ -94,16 +98,18 @@ def test_an_untested_jaxlib_gets_the_kernels_at_first_use(tmp_path):
         assert modules.register.cache_info().currsize == 0
         case = oracle.inputs((3, 32))
         results = harness.run("cpu", harness.both_primitives(None), *case)
-        oracle.assert_within(results, oracle.solve(case, harness.ALPHA))
+        oracle.assert_within(results, oracle.solve(case, oracle.ALPHA))
     """
     harness.python(script, tmp_path)
 
 
+@pytest.mark.slow
 def test_the_report_names_a_platform_that_is_missing():
     output = harness.python("-m", "jax_deepnorm", returncode=1, JAX_PLATFORMS="cuda")
     assert "JAX cannot start with JAX_PLATFORMS=cuda" in output and "Traceback" not in output
 
 
+@pytest.mark.slow
 def test_the_report_ends_quietly_when_nobody_reads_it():
     reader, writer = os.pipe()
     os.close(reader)

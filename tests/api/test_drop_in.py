@@ -52,7 +52,7 @@ def assert_alike(ours, theirs, parameters, x=X, fused=True):
 
     kernels = harness.BOTH if fused else ()
     results = harness.run("cpu", everything(ours), parameters, x, kernels=kernels)
-    references = jax.jit(everything(theirs))(parameters, x)
+    references = harness.jit(everything(theirs))(parameters, x)
     if not fused:
         return jax.tree.map(
             lambda *a: np.testing.assert_array_equal(*a, strict=True), results, references

@@ -9,7 +9,7 @@ import pytest
 
 from jax_deepnorm import deep_norm, dropout_mask
 from jax_deepnorm._op import dropout
-from tests.support import block
+from tests.support import oracle
 
 KEY = jax.random.key(7)
 
@@ -25,7 +25,7 @@ PUBLISHED = [
 def test_the_published_vectors(line):
     counter, key, result = np.uint32([int(word, 16) for word in line.split()]).reshape(3, 2)
     np.testing.assert_array_equal(jax.jit(dropout.threefry)(tuple(key), tuple(counter)), result)
-    np.testing.assert_array_equal(block.threefry(key, *counter), result)
+    np.testing.assert_array_equal(oracle.threefry(key, *counter), result)
 
 
 def test_the_first_four_elements_take_the_first_published_vector():
@@ -39,7 +39,7 @@ def test_matches_the_oracle_with_typed_and_raw_keys(shape, ndim):
     words = np.uint32([0xDEADBEEF, 0xFFFFFFFF])
     for key in (words, jax.random.wrap_key_data(words)):
         keep = dropout_mask(key, 0.3, shape, feature_ndim=ndim)
-        np.testing.assert_array_equal(keep, block.mask(words, 0.3, shape, ndim), strict=True)
+        np.testing.assert_array_equal(keep, oracle.mask(words, 0.3, shape, ndim), strict=True)
 
 
 @pytest.mark.parametrize(

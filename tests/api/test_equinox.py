@@ -10,14 +10,13 @@ import optax
 import pytest
 
 from jax_deepnorm.equinox import DeepNorm
-from tests.support import block, harness
-from tests.support.block import RATE
-from tests.support.harness import ALPHA, assert_close
-from tests.support.oracle import BF16, F32
+from tests.support import forms, harness, oracle
+from tests.support.harness import assert_close
+from tests.support.oracle import ALPHA, BF16, F32, RATE
 
 pytestmark = pytest.mark.quick_compile
 
-CASE, DY = jax.device_put(block.inputs((4, 8, 64), block.FUSED))
+CASE, DY = jax.device_put(forms.inputs((4, 8, 64), forms.FUSED))
 X, GX = CASE["x"], CASE["gx"]
 KEY = jax.random.key(1)
 
@@ -59,7 +58,9 @@ def test_their_file_loads_and_gives_their_gradients(theirs, fields, ours, tmp_pa
         return lambda *args: jax.tree.leaves(jax.value_and_grad(loss, range(3))(*args))
 
     found = harness.run("cpu", results(lambda norm, x, gx: norm(x, gx)), loaded, X, GX)
-    assert_close(found, jax.jit(results(lambda norm, x, gx: norm(ALPHA * x + gx)))(saved, X, GX))
+    assert_close(
+        found, harness.jit(results(lambda norm, x, gx: norm(ALPHA * x + gx)))(saved, X, GX)
+    )
 
 
 @pytest.mark.parametrize("parameters", [False, True])
@@ -97,7 +98,7 @@ def whole(**fields):
 )
 def test_every_option_reaches_the_operation(fields, backend):
     arrays, rest = eqx.partition(whole(**fields), eqx.is_array)
-    dy = block.cotangents(np.asarray(DY), **fields)
+    dy = forms.cotangents(np.asarray(DY), **fields)
 
     def function(arrays):
         def call(arrays):
@@ -110,8 +111,8 @@ def test_every_option_reaches_the_operation(fields, backend):
         outputs = dict(zip("yh", jax.tree.leaves(outputs), strict=False))
         return outputs | sums | {"dbranch_bias": found.branch_bias}
 
-    results = harness.run(backend, function, arrays, kernels=block.kernels("cpu", **fields))
-    block.assert_within(jax.device_get(results), jax.device_get(CASE), dy, **fields)
+    results = harness.run(backend, function, arrays, kernels=harness.kernels_for("cpu", **fields))
+    oracle.assert_case_within(jax.device_get(results), jax.device_get(CASE), dy, **fields)
     kept = jax.tree.leaves(jax.vjp(lambda x: DeepNorm(64, alpha=2, **fields)(x, GX), X)[1])
     assert sum(leaf.shape == X.shape for leaf in kept) == (2 if backend == "xla" else 1)
 
@@ -129,7 +130,7 @@ def test_output_dtype_is_written_by_the_kernel(dtype):
 
 def test_inference_as_in_dropout():
     without = {name: CASE[name] for name in CASE.keys() - {"dropout_key", "branch_scale"}}
-    off, on = block.plain(without), block.plain(without | {"dropout_key": KEY})
+    off, on = harness.plain(**without), harness.plain(**without | {"dropout_key": KEY})
     layer, call = whole(), eqx.filter_jit(lambda layer, **given: layer(X, GX, **given))
     frozen = eqx.nn.inference_mode(layer)
     assert_close(

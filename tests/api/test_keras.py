@@ -14,12 +14,11 @@ from keras import layers
 
 from jax_deepnorm import deepnet
 from jax_deepnorm.keras import DeepNorm
-from tests.support import block, harness, oracle
-from tests.support.block import RATE
-from tests.support.harness import ALPHA, assert_close
-from tests.support.oracle import BF16, F32
+from tests.support import forms, harness, oracle
+from tests.support.harness import assert_close
+from tests.support.oracle import ALPHA, BF16, F32, RATE
 
-CASE, DY = block.inputs((4, 8, 64), block.FUSED)
+CASE, DY = forms.inputs((4, 8, 64), forms.FUSED)
 X, GX = CASE["x"], CASE["gx"]
 
 
@@ -86,18 +85,18 @@ def whole(**fields):
     ids=["pre-norm", "output", "xla"],
 )
 def test_every_option_reaches_the_operation(fields, backend):
-    layer, dy = whole(**fields), block.cotangents(DY, **fields)
+    layer, dy = whole(**fields), forms.cotangents(DY, **fields)
     case = CASE | {"dropout_key": np.asarray(keras.random.SeedGenerator(7).next())}
 
     def call(norm, x, gx):
         return norm(x, gx, training=True, branch_scale=CASE["branch_scale"])
 
-    function, kernels = with_gradients(layer, call, dy), block.kernels("cpu", **fields)
+    function, kernels = with_gradients(layer, call, dy), harness.kernels_for("cpu", **fields)
     outputs, sums, dx, dgx = jax.device_get(harness.run(backend, function, X, GX, kernels=kernels))
     results = dict(zip("yh", jax.tree.leaves(outputs), strict=False)) | {"dx": dx, "dgx": dgx}
     results |= {f"d{w.name}": found for w, found in zip(layer.weights, sums, strict=True)}
     assert {"dalpha", "dbranch_bias"} < results.keys()
-    block.assert_within(results, case, dy, **fields)
+    oracle.assert_case_within(results, case, dy, **fields)
     if "forward_mode" in fields:
         assert jax.jvp(lambda x: layer(x, GX), [X], [GX])[1].any()
 
@@ -105,9 +104,9 @@ def test_every_option_reaches_the_operation(fields, backend):
 def test_training_and_seed_as_in_dropout():
     without = {name: CASE[name] for name in CASE.keys() - {"dropout_key"}} | {"branch_scale": 0.5}
     layer, seeds = whole(trainable_alpha=False), layers.Dropout(RATE, seed=7).seed_generator
-    assert_close(layer(X, GX, branch_scale=0.5), block.plain(without))
+    assert_close(layer(X, GX, branch_scale=0.5), harness.plain(**without))
     for _ in range(2):  # Only training draws a seed.
-        expected = block.plain(without | {"dropout_key": seeds.next()})
+        expected = harness.plain(**without | {"dropout_key": seeds.next()})
         assert_close(layer(X, GX, training=True, branch_scale=0.5), expected)
     assert [len(each.non_trainable_variables) for each in (layer, whole(dropout_rate=0))] == [1, 0]
 
@@ -192,7 +191,7 @@ def test_lists_and_numpy_values_survive_a_copy_and_an_h5_file(tmp_path):
         assert_close(loaded.layers[-1].gamma_initializer((64,)), np.linspace(1, 2, 64, dtype=F32))
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 build")
 def test_tensorflow_serves_an_exported_model_alone(tmp_path):
     export = """
@@ -222,7 +221,7 @@ def test_tensorflow_serves_an_exported_model_alone(tmp_path):
 
 
 @pytest.mark.parametrize("autocast", [False, True])
-def test_a_block_around_the_layer_narrows_the_stream_unless_told_not_to(autocast):
+def test_a_layer_around_the_layer_narrows_the_stream_unless_told_not_to(autocast):
     class Block(layers.Layer):
         def call(self, x):
             return norm(x, 0 * x)[1]
@@ -231,6 +230,7 @@ def test_a_block_around_the_layer_narrows_the_stream_unless_told_not_to(autocast
     assert Block(dtype="mixed_bfloat16", autocast=autocast)(X).dtype == (BF16 if autocast else F32)
 
 
+@pytest.mark.slow
 def test_save_and_load_in_a_new_process(tmp_path):
     model = trained(classifier(dropout_rate=RATE, trainable_alpha=True, norm="rms"))
     model.save(tmp_path / "model.keras")

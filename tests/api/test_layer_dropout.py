@@ -1,4 +1,4 @@
-"""The block in the linen and nnx layers, beside Flax's own Dropout."""
+"""The bias and dropout in the linen and nnx layers, beside Flax's own Dropout."""
 
 import flax.linen as nn
 import jax
@@ -8,13 +8,13 @@ import pytest
 from flax import errors
 
 from jax_deepnorm.linen import DeepNorm
-from tests.support import block, harness
-from tests.support.block import RATE
-from tests.support.harness import ALPHA, assert_close
+from tests.support import forms, harness, oracle
+from tests.support.harness import assert_close
+from tests.support.oracle import ALPHA, RATE
 
 pytestmark = pytest.mark.quick_compile
 
-CASE, DY = block.inputs((4, 8, 64), {"branch_bias": "G", "branch_scale": "G"})
+CASE, DY = forms.inputs((4, 8, 64), {"branch_bias": "G", "branch_scale": "G"})
 X, GX, SCALE = CASE["x"], CASE["gx"], CASE["branch_scale"]
 PARAMS = {"scale": CASE["gamma"], "bias": CASE["beta"], "branch_bias": CASE["branch_bias"]}
 FIELDS = {"alpha": ALPHA, "use_branch_bias": True, "dropout_rate": RATE}
@@ -22,7 +22,7 @@ KEY = jax.random.key(1)
 
 
 def expected(key=None):
-    return block.plain(CASE if key is None else CASE | {"dropout_key": key})
+    return harness.plain(**CASE, dropout_key=key)
 
 
 def linen(rngs=None, fields=(), **arguments):
@@ -45,7 +45,7 @@ def test_linen_branch_bias_starts_at_zero_and_gets_its_gradient():
 
     gradient = harness.run("cpu", jax.grad(loss), PARAMS)["branch_bias"]
     case = CASE | {"dropout_key": jax.random.key_data(KEY).tolist()}
-    block.assert_within({"dbranch_bias": gradient}, case, DY)
+    oracle.assert_case_within({"dbranch_bias": gradient}, case, DY)
 
 
 @pytest.mark.parametrize("collection", ["dropout", "noise"])
@@ -58,7 +58,7 @@ def test_linen_needs_a_key_only_if_it_matters():
     assert_close(linen(deterministic=True), expected())
     assert_close(linen(fields={"deterministic": True}), expected())
     assert_close(linen(fields={"dropout_rate": 0.0}), expected())
-    all_dropped = block.plain(CASE | {"branch_scale": 0})
+    all_dropped = harness.plain(**CASE | {"branch_scale": 0})
     assert_close(linen(fields={"dropout_rate": 1.0}, deterministic=False), all_dropped)
     with pytest.raises(errors.InvalidRngError):
         linen(deterministic=False)
@@ -173,4 +173,4 @@ def test_nnx_dropout_with_the_state_and_the_checkpoint_of_a_layer_norm(nnx, stre
     rngs, twin = nnx.Rngs(dropout=3), nnx.Rngs(dropout=3)
     for _ in range(2):
         case = CASE | {"branch_bias": 0, "dropout_key": twin.dropout()}
-        assert_close(call(layer, rngs=rngs), block.plain(case))
+        assert_close(call(layer, rngs=rngs), harness.plain(**case))

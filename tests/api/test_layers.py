@@ -14,8 +14,8 @@ from jax.sharding import PartitionSpec as P
 
 from jax_deepnorm.linen import DeepNorm as LinenDeepNorm
 from tests.support import harness, oracle
-from tests.support.harness import ALPHA, SAVES
-from tests.support.oracle import BF16, F16, F32
+from tests.support.harness import SAVES
+from tests.support.oracle import ALPHA, BF16, F16, F32
 
 pytestmark = pytest.mark.quick_compile
 

@@ -13,9 +13,10 @@ import pytest
 import jax_deepnorm
 from jax_deepnorm.equinox import DeepNorm as EquinoxDeepNorm
 from jax_deepnorm.keras import DeepNorm as KerasDeepNorm
-from tests.support import block, harness, oracle, stand_ins
+from tests.support import forms, harness, oracle, stand_ins
 from tests.support.fixtures import FIXTURES, fixture
-from tests.support.harness import ALPHA, SAVES, with_gradients
+from tests.support.harness import SAVES, with_vjp
+from tests.support.oracle import ALPHA
 
 BOTH_SAVES = ("fwd", "bwd", "bwd_from_output")
 NAMES = ("y", "dx", "dgx", "dgamma", "dbeta")
@@ -24,26 +25,26 @@ NAMES = ("y", "dx", "dgx", "dgamma", "dbeta")
 @SAVES
 def test_exports_for_the_cpu(stored, save):
     case, kernels = oracle.inputs((3, 5, 24)), harness.kernels_for("cpu", save)
-    values = harness.run("cpu", with_gradients(stored(f"cpu_{save}").call), *case, kernels=kernels)
+    values = harness.run("cpu", with_vjp(stored(f"cpu_{save}").call), *case, kernels=kernels)
     oracle.assert_within(dict(zip(NAMES, values, strict=True)), oracle.solve(case, ALPHA))
 
 
-def test_an_export_of_the_block(stored):
+def test_an_export_with_extras(stored):
     """It holds the gradient with both kinds of `save`, for a symbolic batch."""
-    case, dy = block.inputs((3, 5, 24))
+    case, dy = forms.inputs((3, 5, 24))
     for results in harness.run("cpu", stored("cpu_block").call, case, dy, kernels=BOTH_SAVES):
         assert len(results) == len(case)
-        block.assert_within(results, case, dy)
+        oracle.assert_case_within(results, case, dy)
 
 
 def test_an_export_of_rms_and_the_returned_sum(stored):
-    """It holds the gradient of a pre-norm step, and of the whole block, for a symbolic batch."""
-    case, dy = block.inputs((3, 5, 24))
-    dy, bare = block.cotangents(dy, **block.SUM), {n: case[n] for n in ("x", "gx", "gamma", "beta")}
+    """It holds the gradient of a pre-norm step, and of a call with extras, for a symbolic batch."""
+    case, dy = forms.inputs((3, 5, 24))
+    dy, bare = forms.cotangents(dy, **forms.SUM), {n: case[n] for n in ("x", "gx", "gamma", "beta")}
     step, whole = harness.run("cpu", stored("cpu_pre_norm").call, case, dy)
     assert (len(step), len(whole)) == (len(bare) + 2, len(case) + 1)
-    block.assert_within(step, bare, dy, **block.PRE_NORM)
-    block.assert_within(whole, case, dy)
+    oracle.assert_case_within(step, bare, dy, **forms.PRE_NORM)
+    oracle.assert_case_within(whole, case, dy)
 
 
 @pytest.mark.parametrize("name", ["ascend", "cuda"])
@@ -61,43 +62,43 @@ def test_exports_for_other_platforms_run_on_their_stand_ins(stored, name, cann, 
 
 
 def test_an_export_of_the_rms_norm_for_ascend(stored, cann):
-    """bfloat16 beside a float32 gamma, and the whole block; for any batch."""
+    """bfloat16 beside a float32 gamma, and a call with extras; for any batch."""
     artifact = dataclasses.replace(stored("ascend_rms"), platforms=("cpu",))
-    (case, dy), bounds = block.inputs((7, 5, 24)), oracle.VENDOR_BOUNDS
+    (case, dy), bounds = forms.inputs((7, 5, 24)), oracle.VENDOR_BOUNDS
     alone, whole = harness.run("ascend", artifact.call, case, dy)
     narrow = {"x": case["x"].astype(oracle.BF16), "gamma": case["gamma"], "beta": np.zeros(24)}
     assert (len(alone), len(whole)) == (3, 8)
-    block.assert_within(alone, narrow, dy.astype(oracle.BF16), bounds, **block.RMS)
-    block.assert_within(whole, case, dy, bounds, **block.RMS)
+    oracle.assert_case_within(alone, narrow, dy.astype(oracle.BF16), bounds, **forms.RMS)
+    oracle.assert_case_within(whole, case, dy, bounds, **forms.RMS)
 
 
 def test_exports_of_the_block_for_cuda_run_on_their_stand_ins(stored, monkeypatch):
-    """The whole block with each `save`, a backward with no dx, and pre-norm; for any batch."""
+    """A call with extras with each `save`, a backward with no dx, and pre-norm; for any batch."""
     stand_ins.pose_on_cpu("cuda", monkeypatch)
     artifact = dataclasses.replace(stored("cuda_block"), platforms=("cpu",))
-    case, dy = block.inputs((7, 5, 24))
-    dy, bare = block.cotangents(dy, **block.SUM), {n: case[n] for n in ("x", "gx", "gamma", "beta")}
+    case, dy = forms.inputs((7, 5, 24))
+    dy, bare = forms.cotangents(dy, **forms.SUM), {n: case[n] for n in ("x", "gx", "gamma", "beta")}
     *whole, plain, step = results = harness.run("cuda", artifact.call, case, dy, kernels=BOTH_SAVES)
     assert list(map(len, results)) == [8, 8, 5, 6]
     for found in whole:
-        block.assert_within(found, case, dy[0])
-    block.assert_within(plain, bare, dy[0])
-    block.assert_within(step, bare, dy, **block.PRE_NORM)
+        oracle.assert_case_within(found, case, dy[0])
+    oracle.assert_case_within(plain, bare, dy[0])
+    oracle.assert_case_within(step, bare, dy, **forms.PRE_NORM)
 
 
 @pytest.mark.parametrize("name", ["cpu", "cuda"])
 def test_exports_with_no_branch_and_a_narrow_y(stored, name, monkeypatch):
-    """`layer_norm`, `rms_norm` from y, and the block with a bfloat16 y; for any batch."""
+    """`layer_norm`, `rms_norm` from y, and extras with a bfloat16 y; for any batch."""
     if name == "cuda":
         stand_ins.pose_on_cpu(name, monkeypatch)
     artifact = dataclasses.replace(stored(f"{name}_no_branch"), platforms=("cpu",))
-    case, dy = block.inputs((7, 5, 24))
+    case, dy = forms.inputs((7, 5, 24))
     alone, narrow = {n: case[n] for n in ("x", "gamma", "beta")}, dy.astype(oracle.BF16)
     layer, rms, whole = harness.run(name, artifact.call, case, dy, kernels=BOTH_SAVES)
     assert (len(layer), len(rms), len(whole), whole["y"].dtype) == (4, 4, 8, oracle.BF16)
-    block.assert_within(layer, alone, dy)
-    block.assert_within(rms, alone, dy, **block.RMS)
-    block.assert_within(whole, case, narrow)
+    oracle.assert_case_within(layer, alone, dy)
+    oracle.assert_case_within(rms, alone, dy, **forms.RMS)
+    oracle.assert_case_within(whole, case, narrow)
 
 
 @pytest.mark.parametrize("framework", ["linen", "nnx"])
@@ -118,17 +119,17 @@ def test_pickled_layers(framework, request):
 
 
 def test_a_pickled_linen_layer_with_a_bias_and_dropout():
-    case, _ = block.inputs((3, 8), block.USUAL)
+    case, _ = forms.inputs((3, 8), forms.USUAL)
     layer, key = pickle.loads(fixture("linen_block.pickle")), case["dropout_key"]
     y, _ = layer.init_with_output(key, case["x"], case["gx"], deterministic=False, rng=key)
     initial = {"gamma": np.ones(8, "f"), "beta": 0, "branch_bias": 0}
-    harness.assert_close(y, block.plain(case | initial))
+    harness.assert_close(y, harness.plain(**case | initial))
 
 
 def test_an_nnx_checkpoint_that_holds_dropouts_random_state(nnx):
     from jax_deepnorm.nnx import DeepNorm
 
-    fields = {"use_branch_bias": True, "dropout_rate": block.RATE}
+    fields = {"use_branch_bias": True, "dropout_rate": oracle.RATE}
     layer = DeepNorm(8, alpha=ALPHA, **fields, rngs=nnx.Rngs(0))
     saved, state = (
         flax.serialization.msgpack_restore(fixture("nnx_dropout.msgpack")),
@@ -138,9 +139,9 @@ def test_an_nnx_checkpoint_that_holds_dropouts_random_state(nnx):
     key = saved["rngs"]["key"] = jax.random.wrap_key_data(saved["rngs"]["key"])
     nnx.replace_by_pure_dict(state, jax.device_put(saved))
     nnx.update(layer, state)
-    case = block.inputs((3, 8), {})[0] | {"gamma": np.ones(8, "f"), "beta": 0}
+    case = forms.inputs((3, 8), {})[0] | {"gamma": np.ones(8, "f"), "beta": 0}
     case |= {"branch_bias": np.arange(8, dtype="f"), "dropout_key": jax.random.fold_in(key, 1)}
-    harness.assert_close(layer(case["x"], case["gx"]), block.plain(case))
+    harness.assert_close(layer(case["x"], case["gx"]), harness.plain(**case))
 
 
 def test_the_paths_by_which_pickles_name_our_functions_and_results():
@@ -162,7 +163,7 @@ def test_the_paths_by_which_pickles_name_our_functions_and_results():
 
 
 def test_an_equinox_pickle_and_its_file_of_leaves():
-    case, _ = block.inputs((3, 8), {"alpha": (), "branch_bias": "G", "dropout_key": ()})
+    case, _ = forms.inputs((3, 8), {"alpha": (), "branch_bias": "G", "dropout_key": ()})
     like = EquinoxDeepNorm(
         8, 1e-6, alpha=jax.numpy.ones(()), use_branch_bias=True, dropout_rate=0.5
     )
@@ -171,17 +172,17 @@ def test_an_equinox_pickle_and_its_file_of_leaves():
     for layer in layers:
         for call in (layer, eqx.filter_jit(layer)):
             y = call(case["x"], case["gx"], case["dropout_key"])
-            harness.assert_close(y, block.plain(case))
+            harness.assert_close(y, harness.plain(**case))
     assert layers[0].output_dtype is None
     assert jax.tree.structure(layers[0]) == jax.tree.structure(layers[1])
 
 
 def test_a_keras_model():
-    case, _ = block.inputs((3, 8), {"alpha": (), "branch_bias": "G"})
+    case, _ = forms.inputs((3, 8), {"alpha": (), "branch_bias": "G"})
     model = keras.saving.load_model(FIXTURES / "model.keras")
-    harness.assert_close(model([case["x"], case["gx"]]), block.plain(case))
+    harness.assert_close(model([case["x"], case["gx"]]), harness.plain(**case))
     norm = model.layers[-1]
-    assert isinstance(norm, KerasDeepNorm) and norm.dropout_rate == block.RATE
+    assert isinstance(norm, KerasDeepNorm) and norm.dropout_rate == oracle.RATE
     assert norm.gamma_initializer((2,)).tolist() == [0.5, 0.5]
 
 
@@ -198,7 +199,7 @@ def test_the_configuration_of_a_scaled_variance_initializer():
 
 def test_a_stored_export_can_be_exported_again(stored):
     case, checks = oracle.inputs((3, 5, 24)), jax_deepnorm.export_checks()
-    function = jax.jit(with_gradients(stored("cpu_output").call))
+    function = jax.jit(with_vjp(stored("cpu_output").call))
     again = jax.export.export(function, disabled_checks=checks)(*case)
     assert harness.targets(again.mlir_module()) == {"cpu_fwd", "cpu_bwd_from_output"}
-    harness.assert_close(again.call(*case), with_gradients(harness.plain)(*case))
+    harness.assert_close(again.call(*case), with_vjp(harness.plain)(*case))

@@ -9,12 +9,12 @@ import os
 import jax
 import pytest
 
-from tests.support import block
-from tests.support.block import ADA_LN, ALONE, FUSED, PRE_NORM, RMS, SUM, USUAL
+from tests.support import forms, harness
+from tests.support.forms import ADA_LN, ALONE, FUSED, PRE_NORM, RMS, SUM, USUAL
 from tests.support.implementations import on
 from tests.support.oracle import BF16, F16, F32
 
-pytestmark = on("cuda", "gpu_jnp")
+pytestmark = [on("cuda", "gpu_jnp"), pytest.mark.slow]
 
 
 def multiprocessors():
@@ -41,13 +41,13 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_each_way_through_the_kernels(implementation, name):
     rows, width, dtypes, arrays, options = CASES[name]
-    case, dy = block.inputs((rows * multiprocessors() + 3, width), arrays, *dtypes)
-    block.check(implementation, case, block.cotangents(dy, **options), **options)
+    case, dy = forms.inputs((rows * multiprocessors() + 3, width), arrays, *dtypes)
+    harness.check(implementation, case, forms.cotangents(dy, **options), **options)
 
 
 def test_no_branch(implementation):
-    block.check(implementation, *block.inputs((67, 96), {}, y_dtype=BF16, **ALONE), dtype=BF16)
+    harness.check(implementation, *forms.inputs((67, 96), {}, y_dtype=BF16, **ALONE), dtype=BF16)
 
 
 def test_parameters_for_each_example(implementation):
-    block.check(implementation, *block.inputs((5, 33, 264), ADA_LN), feature_ndim=1)
+    harness.check(implementation, *forms.inputs((5, 33, 264), ADA_LN), feature_ndim=1)

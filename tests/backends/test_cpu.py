@@ -8,8 +8,8 @@ import sys
 import jax
 import pytest
 
-from tests.support import block, harness, instruction_sets, oracle
-from tests.support.block import FUSED, GATED, PRE_NORM, SUM, USUAL
+from tests.support import forms, harness, instruction_sets, oracle
+from tests.support.forms import FUSED, GATED, PRE_NORM, SUM, USUAL
 from tests.support.harness import SAVES
 from tests.support.oracle import BF16, F32
 
@@ -21,8 +21,8 @@ def digest():
     for shape, dtype in [((3001, 515), F32), ((20000, 64), BF16), ((9, 70001), F32)]:
         function = harness.both_primitives("cpu")
         arrays += harness.run("cpu", function, *oracle.inputs(shape, dtype)).values()
-        function = block.with_gradients(block.ours("cpu"))
-        arrays += harness.run("cpu", function, *block.inputs(shape, dtype=dtype)).values()
+        function = harness.with_gradients(harness.ours("cpu"))
+        arrays += harness.run("cpu", function, *forms.inputs(shape, dtype=dtype)).values()
     return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
 
 
@@ -46,12 +46,12 @@ def test_each_instruction_set_passes_the_tests_of_numbers(instruction_set):
     forced = {"JAX_DEEPNORM_CPU_ISA": instruction_set}
     assert f" {instruction_set} kernels" in harness.python("-m", "jax_deepnorm", **forced)
     if instruction_set != instruction_sets.runnable()[0]:  # The quick tests run that one.
-        swept = "long_sums or larger_than"  # test_sweeps.py has large arrays for each.
-        only = "--implementation=cpu", "-k", f"cpu and not ({swept})", "tests/numerics"
-        assert " passed" in harness.python("-m", "pytest", "-q", *only, **forced)
+        tests = "tests/numerics", "tests/backends/test_sweeps.py"
+        assert " passed" in harness.python("-m", "pytest", "--implementation=cpu", *tests, **forced)
 
 
 @linux
+@pytest.mark.slow
 def test_a_failed_allocation_is_an_error_and_the_next_call_works():
     script = """
         import resource, jax, jax.numpy as jnp
@@ -91,7 +91,7 @@ def test_ten_thousand_steps_keep_their_bits_and_their_memory():
         libc = ctypes.CDLL(None)
         libc.mallinfo2.restype = Heap
         case = jax.device_put(oracle.inputs((128, 1024), oracle.BF16))  # Enough to share out.
-        step = harness.compile_with("cpu", harness.with_gradients(harness.ours(None)), *case)
+        step = harness.compile_with("cpu", harness.with_vjp(harness.ours(None)), *case)
         bits = lambda: [np.asarray(array).view(np.uint64) for array in step(*case)]
         first, live = bits(), np.zeros(10_000, np.int64)
         for index in range(len(live)):
@@ -109,9 +109,9 @@ def test_ten_thousand_steps_keep_their_bits_and_their_memory():
 )
 @SAVES
 def test_the_cpu_makes_no_pass_outside_its_two_calls(options, save):
-    case, dy = block.inputs((256, 1024), options, BF16)
-    function = block.with_gradients(block.ours("cpu", save=save))
-    kernels = block.kernels("cpu", save)
+    case, dy = forms.inputs((256, 1024), options, BF16)
+    function = harness.with_gradients(harness.ours("cpu", save=save))
+    kernels = harness.kernels_for("cpu", save)
     compiled = harness.compile_with("cpu", function, case, dy, kernels=kernels)
     assert compiled.as_text().count('custom_call_target="jax_deepnorm_') == 2
     assert compiled.memory_analysis().temp_size_in_bytes < dy.size / 8  # Not a bit an element.
@@ -123,9 +123,9 @@ def test_the_cpu_makes_no_pass_outside_its_two_calls(options, save):
     ids=["pre-norm", "usual"],
 )
 def test_the_cpu_adds_the_sums_cotangent_in_its_kernel(kind, options, gradients):
-    case, dy = block.inputs((256, 1024), kind, BF16)
-    dy = block.cotangents(dy, **SUM)
-    function = block.with_gradients(block.ours("cpu", **options))
+    case, dy = forms.inputs((256, 1024), kind, BF16)
+    dy = forms.cotangents(dy, **SUM)
+    function = harness.with_gradients(harness.ours("cpu", **options))
     compiled = harness.compile_with("cpu", function, case, dy)
     assert compiled.as_text().count('custom_call_target="jax_deepnorm_') == 2
     assert '"dy dh h gamma ' in compiled.as_text() and f'-> {gradients}"' in compiled.as_text()
@@ -133,5 +133,5 @@ def test_the_cpu_adds_the_sums_cotangent_in_its_kernel(kind, options, gradients)
 
 
 def test_an_operand_that_is_not_differentiated_costs_no_sums():
-    function = jax.jit(block.with_gradients(block.ours("cpu"), ["x", "branch_bias"]))
-    assert '-> dx dgx dbranch_bias"' in function.lower(*block.inputs((8, 64))).as_text()
+    function = jax.jit(harness.with_gradients(harness.ours("cpu"), ["x", "branch_bias"]))
+    assert '-> dx dgx dbranch_bias"' in function.lower(*forms.inputs((8, 64))).as_text()

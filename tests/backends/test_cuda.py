@@ -15,8 +15,8 @@ from jax_deepnorm import __main__ as report
 from jax_deepnorm._backends import cuda
 from jax_deepnorm._backends.choice import TABLE
 from jax_deepnorm._trial import answers, race
-from tests.support import block, harness, oracle, stand_ins
-from tests.support.harness import with_gradients
+from tests.support import forms, harness, oracle, stand_ins
+from tests.support.harness import with_vjp
 from tests.support.oracle import BF16, F16, F32
 
 
@@ -35,13 +35,13 @@ def lowered(function, *arguments):
         ({}, (BF16, BF16), "dgx dbeta dgamma"),
         ({"alpha": "G", "branch_bias": "G"}, (F32, F32), "dgx dbeta dgamma dalpha dbranch_bias"),
         ({}, (F32, BF16), "dx dgx dbeta dgamma"),
-        (block.USUAL, (BF16, BF16), "dx dgx dbeta dgamma dbranch_bias"),
+        (forms.USUAL, (BF16, BF16), "dx dgx dbeta dgamma dbranch_bias"),
     ],
     ids=str,
 )
 def test_one_kernel_each_way_which_stores_dx_only_if_it_must(options, dtypes, results):
-    function = block.with_gradients(block.ours("cuda", norm="rms"))
-    text = lowered(function, *block.inputs((4, 8), options, *dtypes))
+    function = harness.with_gradients(harness.ours("cuda", norm="rms"))
+    text = lowered(function, *forms.inputs((4, 8), options, *dtypes))
     assert text.count("custom_call @jax_deepnorm_cuda") == 2 and f'-> {results}"' in text
 
 
@@ -50,7 +50,7 @@ def test_one_kernel_each_way_which_stores_dx_only_if_it_must(options, dtypes, re
 )
 def test_xla_owns_a_workspace_that_is_small_beside_the_activations(rows, expected):
     """At 2,048 rows, it has a slab for each multiprocessor of the largest card."""
-    text = lowered(with_gradients(harness.ours("cuda")), *oracle.inputs((rows, 8)))
+    text = lowered(with_vjp(harness.ours("cuda")), *oracle.inputs((rows, 8)))
     slabs = int(re.search(r"cuda_bwd.*tensor<1x(\d+)x2x8xf32>\)", text)[1])
     assert slabs == expected
 
@@ -101,12 +101,12 @@ def test_reads_of_each_input(
     architecture, width, dtypes, forward_reads, backward_reads, staged, fresh_cards, monkeypatch
 ):
     monkeypatch.setenv("FAKE_CUDA_ARCHITECTURE", str(architecture))
-    (case, dy), norm = block.inputs((7, width), block.USUAL, *dtypes), block.ours("cuda")
+    (case, dy), norm = forms.inputs((7, width), forms.USUAL, *dtypes), harness.ours("cuda")
     inputs = case["x"].nbytes + case["gx"].nbytes
-    forward = counted(jax.jit(norm), case)
+    forward = counted(jax.jit(lambda case: norm(**case)), case)
     assert forward.streamed == forward_reads * inputs
     assert (forward.barriers == 0) == (width <= 1024)
-    both = counted(jax.jit(block.with_gradients(norm)), case, dy)
+    both = counted(jax.jit(harness.with_gradients(norm)), case, dy)
     assert both.streamed + both.staged - forward.streamed == backward_reads * (inputs + dy.nbytes)
     assert both.staged == staged * (inputs + dy.nbytes)
 
@@ -115,13 +115,13 @@ def test_reads_of_each_input(
 def test_the_backward_reads_gamma_once_for_all_of_a_blocks_rows(width, is_held):
     """The stand-in has five multiprocessors."""
     case, norm = oracle.inputs((50, width), BF16), harness.ours("cuda")
-    both, forward = counted(jax.jit(with_gradients(norm)), *case), counted(jax.jit(norm), *case[:4])
+    both, forward = counted(jax.jit(with_vjp(norm)), *case), counted(jax.jit(norm), *case[:4])
     assert (both.cached - forward.cached < 50 * case.gamma.nbytes / 2) == is_held
 
 
 def test_every_kernel_is_loaded_on_each_card_before_any_runs(fresh_cards):
     """The stand-in refuses to load one in the execute stage, and to launch one that it has not."""
-    function, case = jax.jit(with_gradients(harness.ours("cuda"))), oracle.inputs((4, 64))
+    function, case = jax.jit(with_vjp(harness.ours("cuda"))), oracle.inputs((4, 64))
     first, second = (jax.device_put(case, device) for device in jax.devices("cpu")[:2])
     loaded = counted(function, *first).loaded_kernels
     assert loaded == counted(function, *second).loaded_kernels > 30
@@ -152,7 +152,7 @@ def test_every_launch_is_checked():
         stand_ins.platforms().fake_cuda_fail_launch(launch)
         with pytest.raises(Exception, match="cudaLaunchKernelEx failed: invalid configuration"):
             jax.block_until_ready(function(*case))
-    oracle.assert_within(function(*case), oracle.solve(case, harness.ALPHA))
+    oracle.assert_within(function(*case), oracle.solve(case, oracle.ALPHA))
 
 
 @pytest.fixture
@@ -193,6 +193,7 @@ def test_a_card_that_the_build_does_not_suit(architecture, driver, sentence, pro
         jax.block_until_ready(compiled_elsewhere(*case))
 
 
+@pytest.mark.slow
 def test_the_report_checks_and_times_it(probing, monkeypatch, capsys):
     monkeypatch.setattr(race, "CASES", [race.Case(16, 64, "mixed", 0.1)])
     monkeypatch.setattr(

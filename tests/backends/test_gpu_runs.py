@@ -7,8 +7,8 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 from jax_deepnorm._backends.xla.gpu import runs
-from tests.support import block, harness, meshes, oracle
-from tests.support.harness import with_gradients
+from tests.support import forms, harness, meshes, oracle
+from tests.support.harness import with_vjp
 from tests.support.implementations import on
 from tests.support.oracle import BF16, F32
 
@@ -51,31 +51,32 @@ def test_the_choice(rows, devices, expected):
     [
         ((4, 48), (F32, F32), {}, {}),
         ((131,), (BF16, BF16), {}, {}),
-        ((131,), (F32, F32), {"branch_bias": "G"}, block.RMS),
-        ((2, 67), (BF16, BF16), {}, block.PRE_NORM),
-        ((2, 64), (F32, BF16), {}, block.SUM),
-        ((2, 64), (BF16, BF16), block.FUSED, {}),
-        ((3, 64), (F32, F32), block.GATED, {"save": "output"}),
+        ((131,), (F32, F32), {"branch_bias": "G"}, forms.RMS),
+        ((2, 67), (BF16, BF16), {}, forms.PRE_NORM),
+        ((2, 64), (F32, BF16), {}, forms.SUM),
+        ((2, 64), (BF16, BF16), forms.FUSED, {}),
+        ((3, 64), (F32, F32), forms.GATED, {"save": "output"}),
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_accuracy(implementation, used, rows, dtypes, arrays, options):
-    case, dy = block.inputs((*rows, 40), arrays, *dtypes)
-    block.check(implementation, case, block.cotangents(dy, **options), **options)
+    case, dy = forms.inputs((*rows, 40), arrays, *dtypes)
+    harness.check(implementation, case, forms.cotangents(dy, **options), **options)
     assert used
 
 
 @pytest.mark.parametrize("rows", [96, 67])
 def test_each_example_keeps_its_own_sums(implementation, used, rows):
     def transform(norm):
-        return jax.vmap(with_gradients(norm), (0, 0, None, None, 0))
+        return jax.vmap(with_vjp(norm), (0, 0, None, None, 0))
 
     harness.matches_plain(implementation, transform, *oracle.inputs((3, rows, 40)))
     assert used
 
 
 def test_a_symbolic_batch(implementation):
-    case, function = oracle.inputs((3, 64, 40)), with_gradients(harness.ours(implementation))
+    case, function = oracle.inputs((3, 64, 40)), with_vjp(harness.ours(implementation))
     batch = jax.export.symbolic_shape("b")
     shapes = [jax.ShapeDtypeStruct(batch + a.shape[1:], a.dtype) if a.ndim > 1 else a for a in case]
     exported = jax.export.export(jax.jit(function))(*shapes)
@@ -95,10 +96,12 @@ def test_a_symbolic_batch(implementation):
     ],
     ids=str,
 )
+@pytest.mark.quick_compile
+@pytest.mark.slow
 def test_runs_stay_on_their_devices(implementation, used, kind, rows, spec):
     case, mesh = oracle.inputs((*rows, 40)), meshes.make_mesh(kind, kind)
     arrays = meshes.put(mesh, case, meshes.by_rows(spec))
-    function = with_gradients(harness.ours(implementation))
+    function = with_vjp(harness.ours(implementation))
     with jax.set_mesh(mesh):
         compiled = harness.compile_with(implementation, function, *arrays)
     assert used
@@ -111,6 +114,6 @@ def test_an_explicit_mesh_of_one_device(implementation, used):
     mesh = jax.sharding.Mesh(np.array(jax.devices()[:1]), ("a",), axis_types=(AxisType.Explicit,))
     arrays = meshes.put(mesh, case, meshes.by_rows(P(None, "a")))
     with jax.set_mesh(mesh):
-        results = harness.run(implementation, with_gradients(harness.ours(implementation)), *arrays)
+        results = harness.run(implementation, with_vjp(harness.ours(implementation)), *arrays)
     assert used
     harness.assert_close(results, meshes.unsharded(case))

@@ -9,12 +9,12 @@ import jax
 import pytest
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from benchmarks import gpu_bytes, h100, models
+from benchmarks.gpu import h100, models, traffic
 from jax_deepnorm import deep_norm_fwd
 from jax_deepnorm._backends.xla.gpu import runs
 from jax_deepnorm._ffi.modules import NATIVE
-from tests.support import block, harness, stand_ins
-from tests.support.harness import with_gradients
+from tests.support import forms, harness, stand_ins
+from tests.support.harness import with_vjp
 from tests.support.oracle import BF16, F16, F32
 
 pytestmark = pytest.mark.h100
@@ -54,20 +54,20 @@ def passes(compiled):
 
 def test_the_cuda_module_imports_without_a_card():
     module = importlib.import_module("_jax_deepnorm_cuda")
-    assert module.architectures == "sm_75 sm_80 sm_90 sm_100 sm_120 and PTX"
+    assert module.architectures == "90"
     assert module.cuda.keys() == NATIVE.load().cpu.keys()
     assert all(stages.keys() == {"initialize", "execute"} for stages in module.cuda.values())
 
 
 @pytest.mark.skipif(bool(shutil.which("nvidia-smi")), reason="needs a machine with no driver")
 def test_the_real_runtime_says_that_there_is_no_driver():
-    with pytest.raises(RuntimeError, match=r"and PTX, but there is no NVIDIA driver.*CUDAARCHS"):
+    with pytest.raises(RuntimeError, match=r"90, but there is no NVIDIA driver.*CUDAARCHS"):
         importlib.import_module("_jax_deepnorm_cuda").probe(0)
 
 
 def test_the_kernels_machine_code():
-    """The script fails if it breaks a rule. The build has checked every card's code for spills."""
-    table = harness.python("-m", "benchmarks.cuda_kernels", "--architectures", "sm_90")
+    """The script fails if it breaks a rule."""
+    table = harness.python("-m", "benchmarks.gpu.cuda_kernels", "--architectures", "sm_90")
     assert table.count("| `BackwardHeld` |") >= 9
 
 
@@ -97,7 +97,7 @@ def test_forward(name, cards):
 )
 @pytest.mark.parametrize("name", [None, "cuda"])
 def test_gradient(name, cards, save, dtype):
-    function = with_gradients(harness.ours(name, save=save))
+    function = with_vjp(harness.ours(name, save=save))
     compiled = h100.compile_for(function, *operands(dtype, cards=cards), cards=cards)
     assert harness.targets(compiled.as_text()) == (
         {"cuda_fwd_block", "cuda_bwd_block"} if name else set()
@@ -112,7 +112,7 @@ def test_gradient(name, cards, save, dtype):
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
 def test_the_default_shares_only_statistics_across_a_sharded_feature_axis(dtype):
     arrays = operands(dtype, cards=8, spec=(None, None, "cards"))
-    compiled = h100.compile_for(with_gradients(harness.ours(None)), *arrays, cards=8)
+    compiled = h100.compile_for(with_vjp(harness.ours(None)), *arrays, cards=8)
     assert 0 < max(collectives(compiled).values()) <= 8 * SHAPE[0] * SHAPE[1]
 
 
@@ -126,8 +126,7 @@ def test_on_an_explicit_mesh_it_moves_no_more_than_jnp(dtype):
         return harness.plain(*(array.astype(F32) for array in arrays)).astype(dtype)
 
     ours, theirs = (
-        h100.compile_for(with_gradients(norm), *arrays, cards=8)
-        for norm in (harness.ours(None), plain)
+        h100.compile_for(with_vjp(norm), *arrays, cards=8) for norm in (harness.ours(None), plain)
     )
     assert collectives(ours) == {"all-reduce": 2 * SHAPE[0] * SHAPE[1]}
     assert sum(h100.traffic(ours).values()) <= sum(h100.traffic(theirs).values())
@@ -139,7 +138,7 @@ def test_forward_mode_moves_the_same_bytes_for_each_token_as_for_a_batch(name, d
     axes = (0, 0, None, None)
     per_token = jax.vmap(jax.vmap(harness.ours(name, forward_mode=True), axes), axes)
     mapped, batched = (
-        sum(h100.traffic(h100.compile_for(with_gradients(norm), *operands(dtype))).values())
+        sum(h100.traffic(h100.compile_for(with_vjp(norm), *operands(dtype))).values())
         for norm in (per_token, harness.ours(name))
     )
     assert mapped == batched
@@ -155,7 +154,7 @@ def test_y_alone_is_one_kernel(dtypes, options):
 @pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
 def test_a_16_bit_gradient_stores_nothing_in_float32(dtype):
     def function(*arrays):
-        y, _, *rest = with_gradients(harness.ours(None))(*arrays)
+        y, _, *rest = with_vjp(harness.ours(None))(*arrays)
         return y, *rest
 
     kernels = passes(h100.compile_for(function, *operands(dtype)))
@@ -163,7 +162,7 @@ def test_a_16_bit_gradient_stores_nothing_in_float32(dtype):
     assert max(kernel.size for kernel in kernels) < 4 * ELEMENTS
 
 
-def block_operands(dtype, cards=1):
+def operands_with_extras(dtype, cards=1):
     x, gx, vector, _, dy = operands(dtype, cards=cards)
     case = {"x": x, "gx": gx} | dict.fromkeys(("gamma", "beta", "branch_bias"), vector)
     return case | {"dropout_key": jax.ShapeDtypeStruct((2,), "uint32")}, dy
@@ -171,8 +170,8 @@ def block_operands(dtype, cards=1):
 
 @pytest.mark.parametrize("name", [None, "cuda"])
 def test_each_card_makes_its_own_part_of_the_mask(name):
-    function = block.with_gradients(block.ours(name))
-    compiled = h100.compile_for(function, *block_operands(BF16, cards=8), cards=8)
+    function = harness.with_gradients(harness.ours(name))
+    compiled = h100.compile_for(function, *operands_with_extras(BF16, cards=8), cards=8)
     kernels = {"cuda_fwd_block", "cuda_bwd_block"} if name else set()
     assert harness.targets(compiled.as_text()) == kernels
     exchanged = collectives(compiled)
@@ -180,30 +179,30 @@ def test_each_card_makes_its_own_part_of_the_mask(name):
     assert not re.search(r"\[(32,512|16384)[,\]]", compiled.as_text())  # No card has all rows.
 
 
-@pytest.mark.parametrize("options", [{}, block.RMS | block.SUM], ids=str)
+@pytest.mark.parametrize("options", [{}, forms.RMS | forms.SUM], ids=str)
 def test_with_our_kernels_the_block_is_one_pass_each_way(options):
-    (case, dy), norm = block_operands(BF16), block.ours("cuda", **options)
-    compiled = h100.compile_for(block.with_gradients(norm), case, (dy, dy) if options else dy)
+    (case, dy), norm = operands_with_extras(BF16), harness.ours("cuda", **options)
+    compiled = h100.compile_for(harness.with_gradients(norm), case, (dy, dy) if options else dy)
     assert [kernel.opcode for kernel in passes(compiled)] == ["custom-call"] * 2
 
 
 def test_the_block_stores_nothing_in_float32():
-    function = block.with_gradients(block.ours(None))
-    text = h100.compile_for(function, *block_operands(BF16)).as_text().partition("\nENTRY")[2]
+    function = harness.with_gradients(harness.ours(None))
+    text = h100.compile_for(function, *operands_with_extras(BF16)).as_text().partition("\nENTRY")[2]
     assert "bf16[32,512,1024]" in text and not re.search(r"f32\[(32,512|16384),1024\]", text)
 
 
 @pytest.mark.parametrize("norm", ["layer", "rms"])
 def test_a_pre_norm_step_stores_nothing_in_float32(norm):
     x, gx, gamma, _, dy = operands(BF16)
-    function = block.with_gradients(block.ours(None, **block.PRE_NORM | {"norm": norm}))
+    function = harness.with_gradients(harness.ours(None, **forms.PRE_NORM | {"norm": norm}))
     kernels = passes(h100.compile_for(function, {"x": x, "gx": gx, "gamma": gamma}, (dy, dy)))
     assert kernels and max(kernel.size for kernel in kernels) < 4 * ELEMENTS
 
 
 def passes_saved(case):
     """How many fewer arrays of the stream's size each layer moves than with Flax's norm."""
-    return gpu_bytes.count(case, models.FLAX)[0] - gpu_bytes.count(case, "default")[0]
+    return traffic.count(case, models.FLAX)[0] - traffic.count(case, "default")[0]
 
 
 @pytest.mark.parametrize(
@@ -213,7 +212,7 @@ def passes_saved(case):
         ("bfloat16", "layer", models.TRAINING, (4, 1024, 1024), None),
         ("mixed", "layer", models.TRAINING, (1, 4093, 1024), None),
         ("mixed", "pre-rms", models.TRAINING, (4, 1024, 1024), None),
-        ("bfloat16", "pre-rms", models.BLOCK, (4, 1024, 1024), None),
+        ("bfloat16", "pre-rms", models.DROPOUT, (4, 1024, 1024), None),
         ("bfloat16", "pre-rms", models.TRAINING, (32, 1024, 1024), 0),
         ("float32", "layer", models.BIAS, (4, 8192, 1024), 1),
         ("mixed", "LayerNorm", models.TRAINING, (4, 1024, 1024), None),
@@ -234,13 +233,13 @@ def test_without_runs_they_do_not(monkeypatch):
 def test_on_eight_cards_no_dy_is_held_until_the_all_reduce():
     """That would be one more array for each layer than on one card."""
     case = models.Case("stack", "float32", "layer", models.TRAINING, (16, 1024, 2048), 4, 0)
-    assert gpu_bytes.count(case, "default")[1] <= gpu_bytes.count(case, models.FLAX)[1]
+    assert traffic.count(case, "default")[1] <= traffic.count(case, models.FLAX)[1]
 
 
 @pytest.mark.parametrize("spec", [("cards",), (None, "cards")], ids=["batch", "sequence"])
 def test_runs_of_rows_are_not_gathered(spec):
     arrays = operands(BF16, cards=8, spec=spec)
-    compiled = h100.compile_for(with_gradients(harness.ours(None)), *arrays, cards=8)
+    compiled = h100.compile_for(with_vjp(harness.ours(None)), *arrays, cards=8)
     assert collectives(compiled) in ({"all-reduce": n * SHAPE[-1]} for n in (1, 2))
 
 

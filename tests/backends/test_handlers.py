@@ -17,17 +17,17 @@ ROW_KEY = (2, 3, 3), np.dtype(np.uint32)
 GRADIENTS = [ACTIVATION, ACTIVATION, PARAMETER, PARAMETER]
 FORWARD = [ACTIVATION] * 2 + [PARAMETER] * 2, [ACTIVATION, STATISTIC, STATISTIC]
 BACKWARD = [ACTIVATION] * 3 + [PARAMETER, STATISTIC, STATISTIC]
-BLOCK, BLOCK_NAMES = [PARAMETER] * 3 + [ROW_KEY], "alpha branch_bias branch_scale row_key"
+EXTRAS, EXTRAS_NAMES = [PARAMETER] * 3 + [ROW_KEY], "alpha branch_bias branch_scale row_key"
 SIGNATURES = {
     "fwd": FORWARD,
     "bwd": (BACKWARD, GRADIENTS),
     "bwd_from_output": ([ACTIVATION] * 2 + [PARAMETER] * 2 + [STATISTIC], GRADIENTS),
-    "fwd_block": (FORWARD[0] + BLOCK, FORWARD[1]),
-    "bwd_block": (BACKWARD + BLOCK, GRADIENTS + [PARAMETER] * 3),
+    "fwd_block": (FORWARD[0] + EXTRAS, FORWARD[1]),
+    "bwd_block": (BACKWARD + EXTRAS, GRADIENTS + [PARAMETER] * 3),
 }
 NAMES = {
-    "fwd_block": f"x gx gamma beta {BLOCK_NAMES} -> y mean rstd",
-    "bwd_block": f"dy x gx gamma mean rstd {BLOCK_NAMES} -> "
+    "fwd_block": f"x gx gamma beta {EXTRAS_NAMES} -> y mean rstd",
+    "bwd_block": f"dy x gx gamma mean rstd {EXTRAS_NAMES} -> "
     "dx dgx dbeta dgamma dalpha dbranch_bias dbranch_scale",
 }
 ERRORS = (jax.errors.JaxRuntimeError, ValueError)
@@ -59,6 +59,8 @@ def named_call(implementation, buffers, **attributes):
     return raw_call(implementation, target, *sides, **plain | attributes)
 
 
+@pytest.mark.quick_compile
+@pytest.mark.slow
 def test_each_buffer_is_checked(implementation):
     # Ascend's handlers take no more buffers than those of its first targets.
     for operation in ["fwd", "bwd"] if harness.is_ascend(implementation) else SIGNATURES:
@@ -129,7 +131,7 @@ def test_malformed_calls(implementation):
         ("bwd_block", ("dx ", "dh "), "dh must not be among"),
     ],
 )
-def test_malformed_calls_of_the_block(operation, change, message):
+def test_malformed_calls_with_extras(operation, change, message):
     if isinstance(change, tuple):
         change = {"buffers": NAMES[operation].replace(*change)}
     with pytest.raises(ERRORS, match=message):
@@ -176,6 +178,7 @@ def test_a_backward_may_leave_out_dx(width):
     np.testing.assert_array_equal(dgx, -4)  # Every operand is 1, so n is 2.
 
 
+@pytest.mark.slow
 def test_many_python_threads(implementation, watchdog):
     rows = 512 if implementation == "cpu" else 32  # Enough to share out.
     cases = [oracle.inputs((rows, 1024), seed=seed) for seed in range(8)]

@@ -1,22 +1,39 @@
 """The C++ alone: under sanitizers, built by clang, and for other processors under QEMU."""
 
+import functools
 import itertools
 import platform
 
 import pytest
 
-from tests.backends.test_sweeps import OTHER_FORMS, check_cpu, in_turn
+from tests.backends.test_sweeps import CPU_PROBLEMS, OTHER_FORMS, in_turn
 from tests.support import driver, instruction_sets, oracle, stand_ins
-from tests.support.block import ALONE, FUSED, RMS, SUM, USUAL
 from tests.support.builds import build, require
+from tests.support.forms import ALONE, FUSED, RMS, SUM, USUAL
 from tests.support.oracle import BF16, F16, F32, KERNEL_DTYPES
 
 pytestmark = pytest.mark.slow
 
 
+def check_cpu(*command, isa, **environment):
+    """One thread and seven give the same bits, whether or not the arrays are aligned."""
+    with driver.running(*command, "cpu", **environment) as cpu:
+        assert cpu.name == isa
+        for shape, dtypes, options, formula in CPU_PROBLEMS:
+            check = functools.partial(cpu.check, shape, dtypes, options=options, **formula)
+            assert check() == check(7, misaligned=True)
+
+
 @pytest.mark.parametrize(
     ("variant", "isa"),
-    [*itertools.product(["address", "clang"], instruction_sets.runnable()), ("thread", "baseline")],
+    [
+        *(("address", isa) for isa in instruction_sets.runnable()),
+        ("thread", "baseline"),
+        *(
+            pytest.param("clang", isa, marks=pytest.mark.release)
+            for isa in instruction_sets.runnable()
+        ),
+    ],
 )
 def test_cpu(variant, isa):
     check_cpu(build(variant, "driver") / "driver", isa=isa, JAX_DEEPNORM_CPU_ISA=isa)
@@ -28,6 +45,7 @@ def test_cpu_with_the_most_tasks_on_many_threads(variant):
         cpu.check((1, 8200, 1024), threads=100)
 
 
+@pytest.mark.release
 def test_cpu_on_arm():
     """Building the driver also compiles the Ascend launch path for aarch64."""
     program = build("aarch64", "driver", "cpu_handlers", "ascend_handlers") / "driver"
@@ -36,9 +54,10 @@ def test_cpu_on_arm():
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 build")
 @pytest.mark.parametrize(("model", "isa"), [("Nehalem", "baseline"), ("Haswell", "avx2")])
+@pytest.mark.release
 def test_cpu_on_older_processors(model, isa):
     """No newer instruction may leak into the code that they run."""
-    check_cpu(require("qemu-x86_64"), "-cpu", model, build("plain", "driver") / "driver", isa=isa)
+    check_cpu(require("qemu-x86_64"), "-cpu", model, build("release", "driver") / "driver", isa=isa)
 
 
 @pytest.mark.parametrize("variant", ["address", "thread"])

@@ -1,25 +1,20 @@
-"""Many shapes through the kernels alone, in a driver that compiles nothing for each."""
+"""Many shapes: through the installed module, or through a driver that compiles nothing for each."""
 
-import functools
 import itertools
+import math
 
+import jax
 import pytest
 
-from tests.support import block, driver, harness, oracle
-from tests.support.block import ALONE, FUSED, RMS, SUM, USUAL
+from tests.support import driver, forms, harness, oracle
 from tests.support.builds import build
+from tests.support.forms import ALONE, FUSED, RMS, SUM, USUAL
+from tests.support.harness import with_vjp
 from tests.support.implementations import on
 from tests.support.oracle import BF16, F16, F32, KERNEL_DTYPES
 
-# Each side of a vector, an unrolled step, a tile and a block of a sum.
+# Each side of a vector, an unrolled step, a tile and a chunk of a sum.
 CPU_SHAPES = [(1, 1, 17), (2, 5, 31), (1, 67, 32), (3, 33, 70), (1, 3, 1025), (1, 17, 9001)]
-CPU_PROBLEMS = [
-    *itertools.product(CPU_SHAPES, KERNEL_DTYPES),
-    ((2, 601, 515), (F32, F16)),  # Several slices for each group.
-    ((300, 2, 1000), (BF16, BF16)),  # Several groups for each task.
-    ((1, 1301, 1024), (F32, BF16)),  # Streamed, unless misaligned.
-    ((2, 9, 70001), (BF16, BF16)),  # Shared by columns, and streamed.
-]
 
 
 def in_turn(shapes, *options):
@@ -37,7 +32,13 @@ OTHER_FORMS = [
     ((2, 9, 1032), (F32, BF16), USUAL, SUM | {"y_dtype": BF16}),
     ((1, 5, 72), (F32, F16), {}, {"y_dtype": F16}),
 ]
-CPU_BLOCK_PROBLEMS = [
+# The groups, rows and width; the dtypes of x and gx; the other arrays; and the options.
+CPU_PROBLEMS = [
+    *((shape, dtypes, {}, {}) for shape in CPU_SHAPES for dtypes in KERNEL_DTYPES),
+    ((2, 601, 515), (F32, F16), {}, {}),  # Several slices for each group.
+    ((300, 2, 1000), (BF16, BF16), {}, {}),  # Several groups for each task.
+    ((1, 1301, 1024), (F32, BF16), {}, {}),  # Streamed, unless misaligned.
+    ((2, 9, 70001), (BF16, BF16), {}, {}),  # Shared by columns, and streamed.
     *in_turn(CPU_SHAPES, USUAL, {}),
     *in_turn(CPU_SHAPES[::-1], FUSED, {}),
     *in_turn(CPU_SHAPES[1:], {}, RMS | SUM),
@@ -55,58 +56,72 @@ CPU_BLOCK_PROBLEMS = [
 ]
 
 
-def check_cpu(*command, isa, **environment):
-    with driver.running(*command, "cpu", **environment) as cpu:
-        assert cpu.name == isa
-        for shape, dtypes in CPU_PROBLEMS:
-            assert cpu.check(shape, dtypes) == cpu.check(shape, dtypes, 7, misaligned=True)
-        for shape, dtypes, options, formula in CPU_BLOCK_PROBLEMS:
-            check = functools.partial(cpu.check, shape, dtypes, options=options, **formula)
-            assert check() == check(7, misaligned=True)
-
-
 TAILS = range(3, 71)  # With an offset, a lane past the end would show in the statistics.
 # Each side of one, two and four vectors of the mask's counters.
 RAGGED_MASKS = [17, 19, 31, 33, 48, 49, 63, 65, 96, 97, 127, 129, 192, 193, 255, 257, 321, 1025]
 NEW_STRATEGIES = [499, 500, 501, 4096, 4097, 6113, 8192, 8193, 15361]
 
 
-def sweep_widths(kernels):
-    for width in TAILS:
-        kernels.check((1, 8, width), offset=100)
-        kernels.check((1, 9, width), offset=100, **ALONE)
+@on("cpu")  # The driver cannot reach a card, so --hardware sweeps with this too.
+@pytest.mark.handlers
+@pytest.mark.quick_compile
+def test_widths(implementation):
+    """One program holds a call for each width."""
+    is_ours = not harness.is_ascend(implementation)
+    cases = [oracle.inputs((9, width)) for width in [*TAILS, *NEW_STRATEGIES]]
+    cases = [case._replace(x=case.x + 100) if is_ours else case for case in cases]
+    both, alone = harness.both_primitives(implementation), with_vjp(harness.ours(implementation))
+
+    def function(cases):
+        return [(both(*case), alone(case.x, None, *case[2:])) for case in cases]
+
+    for case, (results, (y, dx, *_)) in zip(
+        cases, jax.device_get(harness.run(implementation, function, cases)), strict=True
+    ):
+        for found, references in [
+            (results, oracle.solve(case, oracle.ALPHA)),
+            ({"y": y, "dx": dx}, oracle.solve(case._replace(gx=0), 1)),
+        ]:
+            bounds = oracle.off_centre(references) if is_ours else oracle.VENDOR_BOUNDS
+            oracle.assert_within(found, references, bounds, found.keys() - {"mean"})
     for width in RAGGED_MASKS:
-        kernels.check((1, 19, width), options=USUAL)
-    for width in NEW_STRATEGIES:
-        kernels.check((1, 5, width))
+        harness.check(implementation, *forms.inputs((19, width), USUAL))
 
 
-def test_cpu(instruction_set):
-    program, forced = build("plain", "driver") / "driver", {"JAX_DEEPNORM_CPU_ISA": instruction_set}
-    check_cpu(program, isa=instruction_set, **forced)
-    with driver.running(program, "cpu", **forced) as cpu:
-        sweep_widths(cpu)
+@on("cpu")
+@pytest.mark.quick_compile
+@pytest.mark.parametrize(
+    "problem",
+    [
+        pytest.param(problem, marks=pytest.mark.slow if math.prod(problem[0]) > 500_000 else ())
+        for problem in CPU_PROBLEMS
+    ],
+    ids=lambda problem: " ".join(map(str, [problem[0], *problem[1]])),
+)
+def test_shapes_and_forms(implementation, problem):
+    shape, dtypes, arrays, formula = problem
+    if shape[0] > 1:  # Each group has parameters of its own.
+        arrays = arrays | {"gamma": "BG", "beta": "BG"}
+    settings = {name: formula[name] for name in formula.keys() & {"y_dtype", "has_branch"}}
+    options = {name: formula[name] for name in formula.keys() - settings.keys()}
+    case, dy = forms.inputs(shape, arrays, *dtypes, **settings)
+    cotangents = forms.cotangents(dy, h_dtype=dtypes[0], **options)
+    harness.check(implementation, case, cotangents, dtype=dy.dtype, feature_ndim=1, **options)
 
 
+@pytest.mark.slow
 def test_cuda():
     with driver.running(build("plain", "cuda_driver") / "cuda_driver", "cuda") as gpu:
-        sweep_widths(gpu)
+        for width in TAILS:
+            gpu.check((1, 8, width), offset=100)
+            gpu.check((1, 9, width), offset=100, **ALONE)
+        for width in RAGGED_MASKS:
+            gpu.check((1, 19, width), options=USUAL)
+        for width in NEW_STRATEGIES:
+            gpu.check((1, 5, width))
         for shape, dtypes, options, formula in OTHER_FORMS:
             gpu.check(shape, dtypes, options=options, **formula)
         # Many turns through two stages and through one, with and without late inputs.
         for dtypes, options, formula in [((BF16, BF16), USUAL, {}), ((F32, F32), FUSED, SUM)]:
             gpu.check((1, 70, 4200), dtypes, options=options, **formula)
             gpu.check((1, 45, 776), dtypes, options=options, **formula)
-
-
-@on()  # The driver cannot reach a card, so this is for --hardware.
-@pytest.mark.handlers
-def test_through_xla(implementation):
-    for width in [*TAILS, *NEW_STRATEGIES]:
-        case, ours = oracle.inputs((8, width)), not harness.is_ascend(implementation)
-        case = case._replace(x=case.x + 100 * ours)
-        references = oracle.solve(case, harness.ALPHA)
-        bounds = oracle.off_centre(references) if ours else oracle.VENDOR_BOUNDS
-        oracle.assert_within(harness.solve(implementation, case), references, bounds)
-    for width in RAGGED_MASKS:
-        block.check(implementation, *block.inputs((19, width), USUAL))

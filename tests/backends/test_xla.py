@@ -6,13 +6,13 @@ import pytest
 
 from jax_deepnorm._backends.xla.gpu import SCOPE
 from tests.support import harness, oracle, stand_ins
-from tests.support.harness import SAVES, with_gradients
+from tests.support.harness import SAVES, with_vjp
 from tests.support.oracle import BOUNDS, F32
 
 
 @pytest.mark.parametrize("platform", ["cpu", "cuda", "rocm", "tpu"])
 def test_only_gpus_get_the_gpu_formulas(platform):
-    traced = jax.jit(with_gradients(harness.ours("xla"))).trace(*oracle.inputs((4, 8)))
+    traced = jax.jit(with_vjp(harness.ours("xla"))).trace(*oracle.inputs((4, 8)))
     text = traced.lower(lowering_platforms=(platform,)).as_text(debug_info=True)
     assert (SCOPE in text) == (platform in ("cuda", "rocm"))
 

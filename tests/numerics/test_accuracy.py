@@ -11,10 +11,9 @@ from hypothesis import strategies as st
 
 from jax_deepnorm import deep_norm, deep_norm_fwd, deep_norm_grad
 from tests.support import harness, oracle
-from tests.support.harness import ALPHA
-from tests.support.oracle import BF16, F16, F32, KERNEL_DTYPES
+from tests.support.oracle import ALPHA, BF16, F16, F32, KERNEL_DTYPES
 
-pytestmark = pytest.mark.primitives
+pytestmark = [pytest.mark.primitives, pytest.mark.versioned]
 own_kernels = pytest.mark.own_kernels
 SHAPE = (16, 1024)
 
@@ -49,6 +48,7 @@ def test_ordinary_inputs(implementation, shape, dtypes):
 
 @own_kernels
 @pytest.mark.parametrize(("dtype", "gx_dtype"), KERNEL_DTYPES[1:4], ids=str)
+@pytest.mark.slow
 def test_arrays_larger_than_the_cache(implementation, dtype, gx_dtype):
     check(implementation, oracle.inputs((2101, 1024), dtype, gx_dtype))
 
@@ -79,6 +79,7 @@ DTYPES = st.sampled_from([F32, BF16, F16])
     alpha=st.sampled_from([-2.0, 0.25, 1.0, 6.5]),
     seed=st.integers(0, 99),
 )
+@pytest.mark.slow
 def test_any_shape_and_mix_of_dtypes(implementation, rows, features, dtypes, alpha, seed):
     case = oracle.inputs((*rows, *features), *dtypes, features=features, seed=seed)
     results, _ = check(implementation, case, alpha)
@@ -90,9 +91,7 @@ def test_any_shape_and_mix_of_dtypes(implementation, rows, features, dtypes, alp
 @pytest.mark.parametrize("dtypes", [(F32, F32, F32), (BF16, F32, F16), (F32, BF16, BF16)], ids=str)
 def test_grad_gives_each_cotangent_its_arguments_dtype(implementation, dtypes):
     case = oracle.inputs(SHAPE, *dtypes)
-    values = harness.run(
-        implementation, harness.with_gradients(harness.ours(implementation)), *case
-    )
+    values = harness.run(implementation, harness.with_vjp(harness.ours(implementation)), *case)
     assert [value.dtype for value in values[1:]] == [array.dtype for array in case[:4]]
     results = dict(zip(("y", "dx", "dgx", "dgamma", "dbeta"), values, strict=True))
     oracle.assert_within(
@@ -117,11 +116,13 @@ def test_a_wider_dy_is_not_narrowed(implementation):
 
 @own_kernels
 @pytest.mark.parametrize("shape", [(2**20, 17), (2, 2**20)], ids=str)
+@pytest.mark.slow
 def test_long_sums(implementation, shape):
     check(implementation, oracle.inputs(shape))
 
 
 @own_kernels
+@pytest.mark.slow
 def test_long_sums_of_equal_terms(implementation):
     """Their rounding errors do not cancel."""
     case = oracle.inputs((1, 8))
@@ -130,6 +131,7 @@ def test_long_sums_of_equal_terms(implementation):
 
 
 @own_kernels
+@pytest.mark.slow
 def test_parameter_gradients_of_many_bfloat16_rows(implementation):
     check(implementation, oracle.inputs((2**20, 8), BF16))
 
@@ -255,7 +257,7 @@ def test_scales_whose_product_is_out_of_range(implementation, norm, dtype, x_sca
             for n, factor in factors.items()
         }
     )
-    function = harness.with_gradients(harness.ours(implementation, epsilon=0, norm=norm))
+    function = harness.with_vjp(harness.ours(implementation, epsilon=0, norm=norm))
     values = harness.run(implementation, function, *case)
     results = dict(zip(("y", "dx", "dgx", "dgamma", "dbeta"), values, strict=True))
     references = oracle.solve(case, ALPHA, 0, norm=norm)
@@ -280,8 +282,8 @@ def test_an_overflowing_variance_is_right_or_nan(implementation, dtype):
     case, bounds = oracle.inputs((40, 1024), dtype), harness.bounds(implementation)
     case = scaled(case, np.logspace(16, 37, 40, dtype=F32)[:, None])
     results, references = harness.solve(implementation, case), oracle.solve(case, ALPHA)
-    assert np.isfinite(results["y"][0]).all()
     for name in ("y", "dx"):
+        assert np.isfinite(results[name][0]).all()  # This row's variance is far from overflowing.
         for row, reference in zip(results[name], references[name], strict=True):
             if not np.isnan(row).all():
                 oracle.assert_within({name: row}, {name: reference}, bounds, [name])

@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jax_deepnorm import deep_norm, deep_norm_fwd, deep_norm_grad, layer_norm, rms_norm
-from tests.support import block, harness, oracle
-from tests.support.block import ADA_LN, ALONE, SUM, VECTORS
-from tests.support.oracle import BF16, F16, F32
+from tests.support import forms, harness, oracle
+from tests.support.forms import ADA_LN, ALONE, SUM
+from tests.support.oracle import BF16, F16, F32, VECTORS
 
 SHAPE = B, T, D = 3, 10, 72
 PARAMETERS = ("gamma", "beta", *VECTORS)
@@ -18,8 +18,8 @@ KEY = {"dropout_key": ()}
 
 
 def check(implementation, shapes, dtype=F32, has_branch=True, shape=SHAPE, **options):
-    case, dy = block.inputs(shape, shapes, dtype, has_branch=has_branch)
-    block.check(implementation, case, block.cotangents(dy, **options), **LAST | options)
+    case, dy = forms.inputs(shape, shapes, dtype, has_branch=has_branch)
+    harness.check(implementation, case, forms.cotangents(dy, **options), **LAST | options)
 
 
 FOR_EACH_EXAMPLE = [
@@ -35,15 +35,22 @@ def test_parameters_for_each_example(implementation, shapes, dtype, options):
     check(implementation, shapes, dtype, **options)
 
 
-@pytest.mark.parametrize(("shapes", "dtype", "options"), FOR_EACH_EXAMPLE)
-def test_those_leave_no_activation_to_jnp(shapes, dtype, options):
-    options = dict(options)
-    case, dy = block.inputs(SHAPE, shapes, dtype, has_branch=options.pop("has_branch", True))
-    function = block.with_gradients(block.ours("cpu", **LAST, **options))
-    compiled = jax.jit(function).lower(case, block.cotangents(dy, **options)).compile()
+def activations_made_by_jnp(shapes, dtype, has_branch=True, **options):
+    case, dy = forms.inputs(SHAPE, shapes, dtype, has_branch=has_branch)
+    function = harness.with_gradients(harness.ours("cpu", **LAST, **options))
+    compiled = jax.jit(function).lower(case, forms.cotangents(dy, **options)).compile()
     entry = compiled.as_text().partition("\nENTRY")[2].splitlines()
     results = [line.partition(" fusion(")[0] for line in entry if " fusion(" in line]
-    assert not [result for result in results if f"{T},{D}]" in result]
+    return [result for result in results if f"{T},{D}]" in result]
+
+
+@pytest.mark.parametrize(("shapes", "dtype", "options"), FOR_EACH_EXAMPLE)
+def test_those_leave_no_activation_to_jnp(shapes, dtype, options):
+    assert not activations_made_by_jnp(shapes, dtype, **options)
+
+
+def test_a_parameter_for_each_row_does_leave_one():
+    assert activations_made_by_jnp({"gamma": (T, D)}, F32)
 
 
 @pytest.mark.parametrize(
@@ -63,13 +70,15 @@ def test_parameters_that_vary_from_row_to_row(implementation, shapes, dtype, opt
 
 @settings(max_examples=12)
 @given(st.data(), st.sampled_from([1, 2]), st.booleans())
+@pytest.mark.quick_compile
+@pytest.mark.slow
 def test_any_shapes_that_broadcast(data, feature_ndim, return_sum):
     shape = (2, 3, 4, 18)
     sizes = st.tuples(*(st.sampled_from([1, size]) for size in shape))
     shapes = {name: data.draw(sizes)[data.draw(st.integers(0, 4)) :] for name in PARAMETERS}
-    case, dy = block.inputs(shape, shapes | KEY)
+    case, dy = forms.inputs(shape, shapes | KEY)
     options = {"feature_ndim": feature_ndim, "return_sum": return_sum}
-    block.matches_plain("cpu", block.with_gradients, case, dy, **options)
+    harness.matches_plain("cpu", harness.with_gradients, case, dy, **options)
 
 
 def test_one_token_for_each_example_is_not_normalised_across_the_batch(implementation):
@@ -77,11 +86,11 @@ def test_one_token_for_each_example_is_not_normalised_across_the_batch(implement
 
 
 def test_with_one_token_a_scale_alone_makes_no_copies_of_gamma():
-    case, dy = block.inputs((B, 1, D), {"branch_scale": "B"})
-    block.check("cpu", case, dy)
+    case, dy = forms.inputs((B, 1, D), {"branch_scale": "B"})
+    harness.check("cpu", case, dy)
     assert (
         f"tensor<1x{D}xf32>"
-        in jax.jit(block.ours("cpu")).lower(case).as_text().split("custom_call")[1]
+        in jax.jit(harness.ours("cpu")).lower(**case).as_text().split("custom_call")[1]
     )
 
 

@@ -7,9 +7,10 @@ import pytest
 
 from jax_deepnorm import deep_norm, deep_norm_fwd
 from tests.support import harness, oracle
-from tests.support.harness import ALPHA, MODES
-from tests.support.oracle import BF16, F16, F32
+from tests.support.harness import MODES
+from tests.support.oracle import ALPHA, BF16, F16, F32
 
+pytestmark = pytest.mark.versioned
 primitives = pytest.mark.primitives
 own_kernels = pytest.mark.own_kernels
 
@@ -129,6 +130,7 @@ def test_deadlock_in_the_thread_pool(implementation, watchdog):
 
 
 @MODES
+@pytest.mark.slow
 def test_saved_statistics_held_constant(implementation, options):
     def f(t):
         x, settings = jnp.stack([t, 0 * t]), {"alpha": 2, "epsilon": 1, **options}

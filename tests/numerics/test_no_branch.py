@@ -4,8 +4,8 @@ import jax
 import numpy as np
 import pytest
 
-from tests.support import block, harness, oracle
-from tests.support.block import ALONE, RMS
+from tests.support import forms, harness, oracle
+from tests.support.forms import ALONE, RMS
 from tests.support.oracle import BF16, F16, F32
 
 own_kernels = pytest.mark.own_kernels
@@ -13,18 +13,18 @@ NORMS = pytest.mark.parametrize("norm", ["layer", "rms"])
 
 
 def inputs(shape=(16, 1024), dtype=F32, factor=1.0, offset=0.0, **more):
-    case, dy = block.inputs(shape, {}, dtype, **ALONE, **more)
+    case, dy = forms.inputs(shape, {}, dtype, **ALONE, **more)
     return case | {"x": (case["x"].astype(F32) * factor + offset).astype(dtype)}, dy
 
 
 def check(implementation, case, dy, bounds=None, **options):
     """With no dgx to form it from, dx is rounded once on a GPU too."""
-    results = block.run(implementation, case, dy, **options)
+    results = harness.gradients(implementation, case, dy, **options)
     assert {name: a.dtype for name, a in results.items()} == {"y": dy.dtype} | {
         f"d{name}": a.dtype for name, a in case.items()
     }
     vendors = oracle.VENDOR_BOUNDS if harness.is_ascend(implementation) else oracle.BOUNDS
-    block.assert_within(results, case, dy, bounds or vendors, **options)
+    oracle.assert_case_within(results, case, dy, bounds or vendors, **options)
 
 
 @pytest.mark.both_routes
@@ -61,10 +61,10 @@ def test_mean_far_above_the_spread(implementation, dtype, offset):
 def test_an_outlier_in_the_first_column(implementation, norm):
     case, dy = inputs()
     case["x"][:, 0] = 1e4
-    results = block.run(implementation, case, dy, norm=norm)
+    results = harness.gradients(implementation, case, dy, norm=norm)
     for name in ("y", "dbeta"):
-        assert oracle.error(results[name], block.solve(case, dy, norm=norm)[0][name]) <= 1e-6
-    block.assert_within({"dx": results["dx"]}, case, dy, norm=norm)
+        assert oracle.error(results[name], oracle.solve_case(case, dy, norm=norm)[0][name]) <= 1e-6
+    oracle.assert_case_within({"dx": results["dx"]}, case, dy, norm=norm)
 
 
 @own_kernels
@@ -80,8 +80,8 @@ def test_constant_rows_are_exact_when_they_are_products(implementation, width):
     """A compiler that fused the product into `x - mean` would leave its rounding there."""
     case, dy = inputs((6, width))
     case["x"] = np.float32([[0], [0.1], [1e3 + 0.1], [-777.7], [3e7], [1e-3]]) + 0 * case["x"]
-    norm = block.ours(implementation)
-    function = block.with_gradients(lambda case: norm(case | {"x": 3.1 * case["x"]}))
+    norm = harness.ours(implementation)
+    function = harness.with_gradients(lambda x, **rest: norm(3.1 * x, **rest))
     results = harness.run(implementation, function, case, dy)
     np.testing.assert_array_equal(results["y"], np.broadcast_to(case["beta"], dy.shape))
     np.testing.assert_array_equal(results["dgamma"], 0)
@@ -92,7 +92,7 @@ def test_constant_rows_are_exact_when_they_are_products(implementation, width):
 def test_a_bad_row_is_nan_and_stays_in_its_row(implementation, norm):
     case, dy = inputs((19, 64))
     case["x"][[1, 8, 17], 5] = np.inf, np.nan, 1e30
-    results = block.run(implementation, case, dy, norm=norm)
+    results = harness.gradients(implementation, case, dy, norm=norm)
     for name in ("y", "dx"):
         assert np.isnan(results[name][[1, 8, 17]]).all()
         assert np.isfinite(np.delete(results[name], [1, 8, 17], 0)).all()
@@ -101,20 +101,20 @@ def test_a_bad_row_is_nan_and_stays_in_its_row(implementation, norm):
 @pytest.mark.handlers
 @own_kernels
 def test_the_kernels_read_no_gx_and_write_no_dgx(implementation):
-    text = jax.jit(block.with_gradients(block.ours(implementation))).lower(*inputs()).as_text()
+    text = jax.jit(harness.with_gradients(harness.ours(implementation))).lower(*inputs()).as_text()
     assert '"x gamma beta -> y mean rstd"' in text
     assert '"dy x gamma mean rstd -> dx dbeta dgamma"' in text
 
 
 @pytest.mark.parametrize(("save", "expected"), [("inputs", "x"), ("output", "y")])
 def test_the_backward_keeps_one_activation(save, expected):
-    assert block.kept(["x", "gamma", "beta"], save=save, **ALONE) == {expected}
+    assert harness.kept(["x", "gamma", "beta"], save=save, **ALONE) == {expected}
 
 
 @pytest.mark.parametrize("shape", [(0, 8), (3, 0)], ids=str)
 def test_empty_arrays(shape):
     case, dy = inputs(shape)
-    results = block.with_gradients(block.ours(None))(case, dy)
+    results = harness.with_gradients(harness.ours(None))(case, dy)
     assert results["y"].shape == results["dx"].shape == shape and not results["dgamma"].any()
 
 
@@ -123,4 +123,4 @@ def test_no_row_meets_another_rows_statistics(implementation):
     """The CPU takes narrow rows in fours, and repeats the last one to fill those."""
     case, dy = inputs((17, 8))
     case["x"][1], case["x"][16] = 1, 2.0**120
-    assert np.isfinite(block.run(implementation, case, dy)["dgamma"]).all()
+    assert np.isfinite(harness.gradients(implementation, case, dy)["dgamma"]).all()

@@ -8,15 +8,15 @@ import numpy as np
 import pytest
 
 from jax_deepnorm import deep_norm, layer_norm
-from tests.support import block, harness, oracle
-from tests.support.block import FUSED, PRE_NORM, SUM, USUAL
+from tests.support import forms, harness, oracle
+from tests.support.forms import FUSED, PRE_NORM, SUM, USUAL
 from tests.support.oracle import BF16, F16, F32
 
 
 def inputs(dtypes, kind=()):
     """The dtypes are x's, gx's or None for no branch, and y's."""
     x, gx, y = dtypes
-    return block.inputs((37, 200), dict(kind), x, gx, y_dtype=y, has_branch=gx is not None)
+    return forms.inputs((37, 200), dict(kind), x, gx, y_dtype=y, has_branch=gx is not None)
 
 
 @pytest.mark.parametrize(
@@ -36,16 +36,16 @@ def inputs(dtypes, kind=()):
 )
 def test_each_mix(implementation, dtypes, kind, options):
     case, dy = inputs(dtypes, kind)
-    dy = block.cotangents(dy, h_dtype=dtypes[0], **options)
-    block.check(implementation, case, dy, dtype=dtypes[2], **options)
+    dy = forms.cotangents(dy, h_dtype=dtypes[0], **options)
+    harness.check(implementation, case, dy, dtype=dtypes[2], **options)
 
 
 @pytest.mark.parametrize("gx_dtype", [None, F32, BF16], ids=str)
 def test_a_backward_from_a_narrow_y_knows_its_rounding(implementation, gx_dtype):
     case, dy = inputs((F32, gx_dtype, BF16))
     case["gamma"][3], case["beta"][3] = 1e-4, 1  # Lost in bfloat16, though not in float32.
-    results = block.run(implementation, case, dy, dtype=BF16, save="output")
-    references = block.solve(case, dy)[0]
+    results = harness.gradients(implementation, case, dy, dtype=BF16, save="output")
+    references = oracle.solve_case(case, dy)[0]
     assert results["dgamma"][3] == 0
     for name in ("dx", "dgamma"):  # The damage stays in that column.
         others = (np.delete(each[name], 3, -1) for each in (results, references))
@@ -54,14 +54,18 @@ def test_a_backward_from_a_narrow_y_knows_its_rounding(implementation, gx_dtype)
 
 @pytest.mark.handlers
 @pytest.mark.own_kernels
-@pytest.mark.parametrize("gx_dtype", [None, F32, BF16], ids=str)
-def test_a_narrow_y_is_inside_the_kernels(implementation, gx_dtype):
+@pytest.mark.parametrize(
+    ("gx_dtype", "casts"),
+    [(None, False), (F32, False), (BF16, False), (F16, True)],  # No kernel takes both 16-bit types.
+    ids=str,
+)
+def test_a_narrow_y_is_inside_the_kernels(implementation, gx_dtype, casts):
     options = {} if gx_dtype is None else SUM
     case, dy = inputs((F32, gx_dtype, BF16))
-    function = block.with_gradients(block.ours(implementation, dtype=BF16, **options))
-    text = jax.jit(function).lower(case, block.cotangents(dy, h_dtype=F32, **options)).as_text()
+    function = harness.with_gradients(harness.ours(implementation, dtype=BF16, **options))
+    text = jax.jit(function).lower(case, forms.cotangents(dy, h_dtype=F32, **options)).as_text()
     harness.assert_kernels(implementation, text)
-    assert not re.search(r"convert.*37x200x", text)
+    assert bool(re.search(r"convert.*37x200x", text)) == casts
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", jnp.bfloat16, BF16])

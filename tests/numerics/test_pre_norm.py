@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from jax_deepnorm import deep_norm
-from tests.support import block, harness
-from tests.support.block import FUSED, GATED, PRE_NORM, RMS, SUM, USUAL, check
-from tests.support.harness import MODES, SAVES
+from tests.support import forms, harness, oracle
+from tests.support.forms import FUSED, GATED, PRE_NORM, RMS, SUM, USUAL
+from tests.support.harness import MODES, SAVES, check
 from tests.support.oracle import BF16, BOUNDS, F16, F32, KERNEL_DTYPES
 
 X, GX, GAMMA, BETA, DY = np.float32([[0, 1, 2, 3], [0] * 4, [1] * 4, [0] * 4, [1, 0, 0, 0]])
@@ -20,7 +20,7 @@ def assert_close(result, expected):
 
 
 def with_dh(case, dy):
-    return case, block.cotangents(dy, **SUM)
+    return case, forms.cotangents(dy, **SUM)
 
 
 @pytest.mark.parametrize(
@@ -36,7 +36,7 @@ def with_dh(case, dy):
 )
 @pytest.mark.both_routes
 def test_rms(implementation, dtypes, kind, options):
-    check(implementation, *block.inputs((37, 203), kind, *dtypes), **RMS, **options)
+    check(implementation, *forms.inputs((37, 203), kind, *dtypes), **RMS, **options)
 
 
 @pytest.mark.parametrize(
@@ -53,13 +53,13 @@ def test_rms(implementation, dtypes, kind, options):
 )
 def test_return_sum(implementation, dtypes, kind, options):
     """The oracle normalises the h that was returned, so this fails if y is of the unrounded one."""
-    check(implementation, *with_dh(*block.inputs((37, 203), kind, *dtypes)), **SUM, **options)
+    check(implementation, *with_dh(*forms.inputs((37, 203), kind, *dtypes)), **SUM, **options)
 
 
 @pytest.mark.parametrize("dtypes", [*KERNEL_DTYPES[:2], (F32, BF16), (BF16, F32)], ids=str)
 @pytest.mark.both_routes
 def test_a_pre_norm_step(implementation, dtypes):
-    case, dy = block.inputs((37, 203), {"branch_bias": "G"}, *dtypes)
+    case, dy = forms.inputs((37, 203), {"branch_bias": "G"}, *dtypes)
     check(implementation, *with_dh(case, dy), **PRE_NORM)
 
 
@@ -73,35 +73,36 @@ def test_a_pre_norm_step(implementation, dtypes):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_long_sums_shared_work_and_streamed_stores(implementation, shape, options):
-    case, dy = block.inputs(shape, {})
-    check(implementation, case, block.cotangents(dy, **options), **options)
+    case, dy = forms.inputs(shape, {})
+    check(implementation, case, forms.cotangents(dy, **options), **options)
 
 
 def test_several_feature_axes(implementation):
-    check(implementation, *with_dh(*block.inputs((3, 5, 7), features=(5, 7))), **RMS, **SUM)
+    check(implementation, *with_dh(*forms.inputs((3, 5, 7), features=(5, 7))), **RMS, **SUM)
 
 
 @pytest.mark.parametrize("name", ["x", "gx", "alpha", "branch_scale"])
 def test_the_gradient_of_one_operand(implementation, name):
-    check(implementation, *with_dh(*block.inputs((40, 33))), only=[name], **SUM)
+    check(implementation, *with_dh(*forms.inputs((40, 33))), only=[name], **SUM)
 
 
 @pytest.mark.parametrize("used", [0, 1], ids=["y", "h"])
 def test_only_one_output_is_used(implementation, used):
     def transform(norm):
-        return block.with_gradients(lambda case: norm(case)[used])
+        return harness.with_gradients(lambda **case: norm(**case)[used])
 
-    case, dy = block.inputs((5, 40), USUAL)
-    results = harness.run(implementation, transform(block.ours(implementation, **SUM)), case, dy)
-    references = transform(lambda case: block.plain(case, **SUM))(case, dy)
+    case, dy = forms.inputs((5, 40), USUAL)
+    results = harness.run(implementation, transform(harness.ours(implementation, **SUM)), case, dy)
+    references = transform(lambda **case: harness.plain(**case, **SUM))(case, dy)
     harness.assert_close(results, references, max(harness.bounds(implementation)[F32], 1e-5))
 
 
 @pytest.mark.parametrize("shape", [(0, 8), (4, 0)], ids=str)
 def test_empty_arrays(implementation, shape):
-    case, dy = block.inputs(shape)
-    function = block.with_gradients(block.ours(implementation, **RMS, **SUM))
+    case, dy = forms.inputs(shape)
+    function = harness.with_gradients(harness.ours(implementation, **RMS, **SUM))
     results = harness.run(implementation, function, case, (dy, dy), kernels=())
     for name, result in results.items():
         np.testing.assert_array_equal(result, 0 * case.get(name[1:], dy), strict=True)
@@ -112,30 +113,32 @@ def test_float64(dtype):
     """Beside a float64 branch, a float32 h is rounded too."""
     options = RMS | SUM | {"zero_centered_gamma": True}
     with jax.enable_x64():
-        case, dy = with_dh(*block.inputs((16, 64), USUAL, dtype, np.float64))
+        case, dy = with_dh(*forms.inputs((16, 64), USUAL, dtype, np.float64))
         case["gamma"] = case["gamma"].astype(float) / 3
-        results = harness.run("xla", block.with_gradients(block.ours(None, **options)), case, dy)
-    block.assert_within(results, case, dy, BOUNDS | {np.dtype(float): 1e-14}, **options)
+        results = harness.run(
+            "xla", harness.with_gradients(harness.ours(None, **options)), case, dy
+        )
+    oracle.assert_case_within(results, case, dy, BOUNDS | {np.dtype(float): 1e-14}, **options)
 
 
 @MODES
 def test_rms_subtracts_a_mean_somewhere(implementation, options):
-    results = block.run(implementation, RAMP, DY, **EXACT, **RMS, **options)
+    results = harness.gradients(implementation, RAMP, DY, **EXACT, **RMS, **options)
     assert_close(results["y"], [0, 0.534522, 1.069045, 1.603567])
     assert_close(results["dgx"], [0.267261, 0, 0, 0])
 
 
 def test_epsilon_outside_the_root(implementation):
     case = RAMP | {"x": 0 * X, "gx": np.full(4, 1e-3, F32)}
-    assert_close(block.run(implementation, case, DY, **RMS)["y"], 0.707107)
+    assert_close(harness.gradients(implementation, case, DY, **RMS)["y"], 0.707107)
 
 
 @pytest.mark.own_kernels
 def test_a_bad_row_is_nan_and_spoils_no_other(implementation):
     """A mean square that overflows would otherwise give a finite, wrong y = beta."""
-    case, dy = block.inputs((4, 40), {})
+    case, dy = forms.inputs((4, 40), {})
     case["x"][:3, 7] = np.inf, np.nan, 1e25
-    results = block.run(implementation, case, dy, **RMS)
+    results = harness.gradients(implementation, case, dy, **RMS)
     for name in ("y", "dgx"):
         np.testing.assert_array_equal(np.isnan(results[name]).T, [[True] * 3 + [False]] * 40)
 
@@ -144,7 +147,9 @@ def test_a_bad_row_is_nan_and_spoils_no_other(implementation):
 @SAVES
 def test_1_plus_gamma_added_in_16_bits(implementation, save):
     case = RAMP | {"gamma": np.full(4, 2**-9, BF16)}
-    results = block.run(implementation, case, DY, **EXACT, zero_centered_gamma=True, save=save)
+    results = harness.gradients(
+        implementation, case, DY, **EXACT, zero_centered_gamma=True, save=save
+    )
     assert_close(results["y"][3], 1.344261)
 
 
@@ -154,7 +159,7 @@ def test_no_gamma_is_a_scale_of_1_even_if_zero_centred():
 
 @pytest.mark.parametrize("forward_mode", [False, True])
 def test_the_sums_cotangent_lost_or_scaled(implementation, forward_mode):
-    results = block.run(
+    results = harness.gradients(
         implementation, RAMP, (DY, GAMMA), **EXACT, **SUM, forward_mode=forward_mode
     )
     assert_close(results["dgx"], [1.134164, 0.821115, 0.955279, 1.089443])
@@ -164,7 +169,7 @@ def test_the_sums_cotangent_lost_or_scaled(implementation, forward_mode):
 def test_statistics_from_the_unrounded_sum(implementation):
     """Rounded to bfloat16, each row is constant. Unrounded, it is a ramp."""
     case = RAMP | {"x": np.full((2, 4), 256, BF16), "gx": np.stack([X / 4] * 2).astype(BF16)}
-    results = block.run(implementation, case, (case["gx"],) * 2, alpha=1, **SUM)
+    results = harness.gradients(implementation, case, (case["gx"],) * 2, alpha=1, **SUM)
     np.testing.assert_array_equal(results["h"], 256)
     np.testing.assert_array_equal(results["y"], 0)
     np.testing.assert_array_equal(results["dgamma"], 0)

@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 
 from tests.support import harness, oracle
-from tests.support.harness import ALPHA, with_gradients
-from tests.support.oracle import BF16, F16, F32, KERNEL_DTYPES
+from tests.support.harness import with_vjp
+from tests.support.oracle import ALPHA, BF16, F16, F32, KERNEL_DTYPES
 
 NAMES = ("y", "dx", "dgx", "dgamma", "dbeta")
 
 
 def from_output(implementation, case):
-    function = with_gradients(harness.ours(implementation, save="output"))
+    function = with_vjp(harness.ours(implementation, save="output"))
     kernels = harness.kernels_for(implementation, "output")
     values = harness.run(implementation, function, *case, kernels=kernels)
     return dict(zip(NAMES, jax.device_get(values), strict=True))
@@ -56,7 +56,7 @@ def test_save_output_takes_n_as_zero_where_gamma_is(implementation, zero):
 def test_save_output_with_scales_that_ys_rounding_hides(implementation, width, dtype, gx_dtype):
     """Column 0's scale falls from harmless to hopeless, beside an ordinary and a minute beta."""
     case = oracle.inputs((4, width), dtype, gx_dtype)
-    function = with_gradients(harness.ours(implementation, save="output"))
+    function = with_vjp(harness.ours(implementation, save="output"))
     kernels = harness.kernels_for(implementation, "output")
     compiled = harness.compile_with(implementation, function, *case, kernels=kernels)
     info, bound = jnp.finfo(dtype), 4 * harness.bounds(implementation)[dtype]

@@ -21,7 +21,7 @@ def check_gpu(tmp_path, *arguments):
     return subprocess.run(command, env=environment, capture_output=True, text=True)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_rehearsal_answers_the_four_questions_in_order(tmp_path):
     require("nvcc")
     done = check_gpu(tmp_path, "--rehearse")

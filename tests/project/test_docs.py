@@ -24,6 +24,7 @@ BLOCKS = {
 
 @pytest.mark.quick_compile
 @pytest.mark.parametrize("name", BLOCKS)
+@pytest.mark.slow
 def test_each_python_block_runs_alone(name, cann, request):
     if "import nnx" in BLOCKS[name]:
         request.getfixturevalue("nnx")
@@ -71,7 +72,7 @@ def test_the_linen_layers_docstring_names_each_field():
     assert fields <= set(re.findall(r"\w+(?=[`:])", DeepNorm.__doc__))
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize("name", ["tour", "deepnet"])
 def test_notebooks_run_at_reduced_size(name):
     script = """

@@ -8,7 +8,7 @@ from tests.support import harness, oracle
 from tests.support.builds import ROOT
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize(
     ("residual", "layers"), [("deepnorm", 6), ("post-norm", 1), ("pre-norm", 2)]
 )
@@ -84,13 +84,15 @@ def test_the_demos_pre_norm_is_the_usual_one():
 
 
 @pytest.mark.slow
+@pytest.mark.versioned
+@pytest.mark.release
 def test_two_processes_match_one():
     output = harness.python("-m", "examples.two_hosts", JAX_DISABLE_MOST_OPTIMIZATIONS=1)
     errors = re.findall(r"within (\S+) .* ran \['jax_deepnorm_cpu_bwd', 'all-reduce'\]", output)
     assert len(errors) == 2 and all(float(error) < 1e-5 for error in errors)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_bert_matches_pytorch(capsys, monkeypatch):
     import torch
     import transformers
@@ -124,7 +126,7 @@ def test_bert_matches_pytorch(capsys, monkeypatch):
     assert "Paris is the capital of France." in capsys.readouterr().out
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_smollm2_matches_pytorch(capsys, monkeypatch):
     import torch
     import transformers

@@ -9,7 +9,7 @@ import pytest
 from jax_deepnorm._ffi.modules import REBUILD
 from tests.support.builds import ROOT, check, require
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.release
 
 GRADIENT = """
 import importlib.metadata, importlib.resources, jax, jax.numpy as jnp, jax_deepnorm
@@ -97,6 +97,14 @@ def test_from_a_wheel_with_cuda_built_by_pip_alone(environment, tmp_path):
     environment.assert_native()
     script = "import _jax_deepnorm_cuda as module; print(module.architectures, *module.cuda)"
     assert check(environment.python, "-c", script).stdout.startswith("120-real fwd_block ")
+
+
+def test_the_default_cuda_build_has_every_card_and_no_spill(environment):
+    require("nvcc")
+    environment.install(ROOT, *CUDA, *UNOPTIMISED, "-C", "cmake.define.JAX_DEEPNORM_WERROR=ON")
+    script = "import _jax_deepnorm_cuda as module; print(module.architectures)"
+    built = check(environment.python, "-c", script).stdout
+    assert built == "sm_75 sm_80 sm_90 sm_100 sm_120 and PTX\n"
 
 
 def test_cuda_without_nvcc_fails_clearly(environment):

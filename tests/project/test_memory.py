@@ -14,10 +14,9 @@ from jax_deepnorm._call import steps
 from jax_deepnorm._op.dropout import LEVELS
 from tests.project.test_models import CALLS
 from tests.support import harness
-from tests.support.block import PRE_NORM, plain
 from tests.support.builds import ROOT
-
-pytestmark = pytest.mark.slow
+from tests.support.forms import PRE_NORM
+from tests.support.harness import plain
 
 BATCH, TOKENS, WIDTH, HIDDEN = 8, 512, 64, 256
 KEY = jax.random.key(0)
@@ -46,7 +45,7 @@ def in_the_manual(page, heading):
 
 
 def with_the_policy_example():
-    function = in_the_manual("training.md", "Rematerialisation")["block"]
+    function = in_the_manual("training.md", "Rematerialisation")["layer"]
     return lambda w, h, _: function(h, *w), [array(WIDTH, HIDDEN), array(HIDDEN, WIDTH)], STREAM
 
 
@@ -79,7 +78,7 @@ def of_row(row):
         def run(h, gx):
             fixed = {"alpha": 2.0, "beta_factor": 0.5, "survives": jnp.full((BATCH, 1, 1), 1.1)}
             options = {"branch_bias": params["bias"], "dropout_rate": 0.1, "dropout_key": key}
-            known = params | fixed | {"x": h, "h": h, "gx": gx, "block": options}
+            known = params | fixed | {"x": h, "h": h, "gx": gx, "extras": options}
             exec(call, vars(jax_deepnorm).copy(), known)
             return known
 
@@ -111,6 +110,7 @@ STACKS = {
     },
     **{row: lambda row=row: of_row(row) for row in CALLS.keys() - {"QK-norm"}},
 }
+IN_CI = {"pre-norm", "recipe"}  # One pre-norm stack and one post-norm stack.
 # With both scan and checkpoint, 48 of these layers may need one array more in all, as the manual
 # says. They end in a norm with no dropout, where jnp's backward needs the fewest arrays.
 ONE_ARRAY_MORE = {"recipe", "policy", "OLMo-2"}
@@ -127,7 +127,7 @@ def in_plain_jnp(arrays, settings):
         case["gx"] = jnp.where(keep, (case["gx"] + case.pop("branch_bias", 0)) / kept, 0)
     formula = {"alpha": options.alpha, "norm": options.norm, "return_sum": options.return_sum}
     outputs = plain(
-        case, **formula, zero_centered_gamma=settings.zero_centered_gamma, feature_ndim=1
+        **case, **formula, zero_centered_gamma=settings.zero_centered_gamma, feature_ndim=1
     )
     return dict(zip("yh", jax.tree.leaves(outputs), strict=False))
 
@@ -160,7 +160,13 @@ def plain_bytes(monkeypatch, *stack_and_modes, **depth):
         return temporary_bytes(*stack_and_modes, kernels=False, **depth)
 
 
-@pytest.mark.parametrize("name", sorted(STACKS))
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=pytest.mark.slow if name in IN_CI else pytest.mark.release)
+        for name in sorted(STACKS)
+    ],
+)
 def test_no_more_than_plain_jnp(name, monkeypatch):
     stack, layers = STACKS[name](), UNROLLED_LAYERS.get(name, 2)
     for modes in itertools.product([False, True], repeat=2):
@@ -170,6 +176,7 @@ def test_no_more_than_plain_jnp(name, monkeypatch):
         assert ours <= theirs + room, f"(scan, checkpoint) = {modes}"
 
 
+@pytest.mark.release
 def test_a_stack_that_carries_y_too_would_need_more(monkeypatch):
     layer, params, stream = of_row("Llama, Mistral, Qwen2, T5")
 

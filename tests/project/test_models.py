@@ -3,12 +3,11 @@
 import re
 
 import flax.linen as nn
-import jax
 import numpy as np
 import pytest
 
 import jax_deepnorm
-from tests.support import block, harness
+from tests.support import harness
 from tests.support.builds import ROOT
 
 pytestmark = pytest.mark.quick_compile
@@ -53,7 +52,7 @@ def dit(h, gx, scale, shift, gate, **_):
 
 
 def two_sublayers(step, attends):
-    def model(arrays):
+    def model(**arrays):
         known = arrays | {"y": arrays["h"], "survives": SURVIVES}
         for _ in range(2):
             gx = nn.gelu(known["y"] @ known["w"] / D**0.5)
@@ -65,7 +64,7 @@ def two_sublayers(step, attends):
                 known |= step(**known | {"gx": gx})
         return known["y"] + known["h"]
 
-    return block.with_gradients(model)
+    return harness.with_gradients(model)
 
 
 @pytest.mark.parametrize(
@@ -78,7 +77,7 @@ def two_sublayers(step, attends):
         ("DiT", dit, 2),
     ],
 )
-def test_a_row_is_the_block_with_every_norm_in_a_kernel(row, in_flax, norms):
+def test_a_row_is_the_plain_layer_with_every_norm_in_a_kernel(row, in_flax, norms):
     def as_written(**known):
         exec(CALLS[row], vars(jax_deepnorm).copy(), known)
         return {name: known[name] for name in known.keys() & {"y", "h", "q"}}
@@ -87,7 +86,7 @@ def test_a_row_is_the_block_with_every_norm_in_a_kernel(row, in_flax, norms):
     arrays = {name: rng.standard_normal(shape, np.float32) for name, shape in SHAPES.items()}
     ours, theirs = (two_sublayers(step, in_flax is qk_norm) for step in (as_written, in_flax))
     compiled = harness.compile_with("cpu", ours, arrays, dy := arrays["h"][::-1])
-    harness.assert_close(compiled(arrays, dy), jax.jit(theirs)(arrays, dy))
+    harness.assert_close(compiled(arrays, dy), harness.jit(theirs)(arrays, dy))
     text = compiled.as_text()
     for target in ("fwd", "bwd"):
         assert text.count(f'custom_call_target="jax_deepnorm_cpu_{target}_block"') == norms

@@ -9,7 +9,7 @@ from jax_deepnorm import linen
 from tests.support import oracle
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.quick_compile
 def test_qwix_quantises_our_layer_as_it_does_flaxs():
     import qwix

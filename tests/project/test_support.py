@@ -1,12 +1,10 @@
 """The suite's own checks can fail."""
 
-import collections
 import re
 
 import pytest
 
 from tests.support import harness, oracle
-from tests.support.implementations import BACKENDS
 
 
 def test_one_wrong_element_in_a_large_array_is_caught():
@@ -30,13 +28,21 @@ def test_ci_fails_a_backend_that_cannot_be_built(tmp_path):
 
 
 @pytest.mark.slow
-def test_numbers_meet_every_backend_and_transforms_those_that_they_name():
-    files = "tests/numerics/test_pre_norm.py", "tests/transforms/test_transforms.py"
-    output = harness.python("-m", "pytest", "--collect-only", "-q", *files)
+def test_which_backends_a_test_meets_and_in_which_tier(tmp_path):
+    tests = {
+        "numerics": "def test_numbers(implementation): pass",
+        "transforms": "@pytest.mark.on('cpu', 'cuda')\ndef test_transform(implementation): pass",
+        "backends": "@pytest.mark.on('cuda')\ndef test_backend(implementation): pass",
+    }
+    for folder, test in tests.items():
+        (tmp_path / folder).mkdir()
+        fixture = "import pytest\n@pytest.fixture\ndef implementation(): pass"
+        (tmp_path / folder / f"test_{folder}.py").write_text(f"{fixture}\n{test}")
 
-    def backends(test):
-        return collections.Counter(re.findall(rf"::{test}\[.*?({'|'.join(BACKENDS)})\]", output))
+    def collected(markers):
+        options = "-p", "tests.support.implementations", "--collect-only", "-q", "-m", markers
+        return set(re.findall(r"::test_(\S+)", harness.python("-m", "pytest", *options, tmp_path)))
 
-    assert backends("test_return_sum") == dict.fromkeys(set(BACKENDS) - {"gpu_grad", "resident"}, 6)
-    assert backends("test_rms") == dict.fromkeys(set(BACKENDS) - {"gpu_grad"}, 5)
-    assert backends("test_jacrev").keys() == {"cpu"}
+    quick = {"numbers[xla]", "numbers[cpu]", "transform[cpu]", "backend[cuda]"}
+    slow = {"numbers[gpu_jnp]", "numbers[cuda]", "numbers[ascend]", "transform[cuda]"}
+    assert (collected("not slow"), collected("slow")) == (quick, slow)

@@ -14,7 +14,7 @@ from jax_deepnorm import deepnet
 from tests.support import harness, oracle
 from tests.support.builds import ROOT
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.release
 
 SIZES = {"embed_dim": 32, "attention_heads": 4, "ffn_embed_dim": 48}
 # torchscale imports these for options that stay off. timm would bring a build of PyTorch for CUDA.

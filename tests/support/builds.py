@@ -12,19 +12,26 @@ import filelock
 import jax
 import pytest
 
+from tests.support import instruction_sets
+
 ROOT = pathlib.Path(__file__).parents[2]
 
 VARIANTS = {
-    "plain": {"BUILD_TYPE": "Release"},  # As pip builds it, so ccache already has the kernels.
+    # The stand-ins need none of the CPU's faster kernels, which take longest to build.
+    "plain": {"CMAKE_BUILD_TYPE": "Release", "TARGETS_X86_64": "OFF"},
+    "release": {"CMAKE_BUILD_TYPE": "Release"},  # As pip builds it, so ccache has the kernels.
     # With sanitizers, optimising the kernels takes far longer than running them.
-    "address": {"CXX_FLAGS": "-O0 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"},
-    "thread": {"CXX_FLAGS": "-O0 -g1 -fsanitize=thread"},
-    "clang": {"CXX_FLAGS": "-O2", "CXX_COMPILER": "clang++"},
+    "address": {
+        "CMAKE_CXX_FLAGS": "-O0 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all",
+        "COMPILES_AVX512": "avx512" in instruction_sets.runnable(),
+    },
+    "thread": {"CMAKE_CXX_FLAGS": "-O0 -g1 -fsanitize=thread", "TARGETS_X86_64": "OFF"},
+    "clang": {"CMAKE_CXX_FLAGS": "-O2", "CMAKE_CXX_COMPILER": "clang++"},
     "aarch64": {
-        "CXX_FLAGS": "-O2",
-        "CXX_COMPILER": "aarch64-linux-gnu-g++",
-        "SYSTEM_NAME": "Linux",
-        "SYSTEM_PROCESSOR": "aarch64",
+        "CMAKE_CXX_FLAGS": "-O2",
+        "CMAKE_CXX_COMPILER": "aarch64-linux-gnu-g++",
+        "CMAKE_SYSTEM_NAME": "Linux",
+        "CMAKE_SYSTEM_PROCESSOR": "aarch64",
     },
 }
 
@@ -48,13 +55,12 @@ def build(variant, *targets):
     if sys.platform != "linux":
         pytest.skip("the stand-ins need Linux")
     settings, directory = VARIANTS[variant], ROOT / "build" / "tests" / variant
-    require(settings.get("CXX_COMPILER", "c++"))
+    require(settings.get("CMAKE_CXX_COMPILER", "c++"))
     directory.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(directory / "lock"):
         check(
             *(require("cmake"), "-S", ROOT / "tests/support/native", "-B", directory),
-            *(f"-DCMAKE_{name}={value}" for name, value in settings.items()),
-            *["-DCOMPILES_AVX512=OFF"] * (variant == "thread"),  # Threads know no instruction set.
+            *(f"-D{name}={value}" for name, value in settings.items()),
             f"-DXLA_FFI_INCLUDE_DIR={jax.ffi.include_dir()}",
             f"-DJAX_DEEPNORM_WERROR={'ON' if os.environ.get('CI') else 'OFF'}",
         )

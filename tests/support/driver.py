@@ -7,9 +7,8 @@ import subprocess
 
 import numpy as np
 
-from tests.support import block, oracle
-from tests.support.harness import ALPHA
-from tests.support.oracle import BF16, F16, F32
+from tests.support import forms, oracle
+from tests.support.oracle import ALPHA, BF16, F16, F32
 
 CODES = {F32: 0, BF16: 1, F16: 2}
 
@@ -32,17 +31,17 @@ class Driver:
         arrays = {name: np.stack([case[name] for case in cases]) for name in cases[0]}
         has_branch, alpha = "gx" in arrays, ALPHA if "gx" in arrays else 1
         arrays.setdefault("gx", arrays["x"])  # Sent, but not used.
-        shape, rate = arrays["x"].shape, block.RATE * ("dropout_key" in arrays)
+        shape, rate = arrays["x"].shape, oracle.RATE if "dropout_key" in arrays else 0
         if rate:
             arrays["row_key"] = np.uint32(
                 [[*key, row] for key in arrays["dropout_key"] for row in range(shape[1])]
             )
         request = [*shape, *(CODES[arrays[name].dtype] for name in ("x", "gx", "dy", "gamma"))]
-        request += [threads, misaligned, *(name in arrays for name in block.VECTORS)]
+        request += [threads, misaligned, *(name in arrays for name in oracle.VECTORS)]
         request += [round(rate * 2**16), norm == "rms", return_sum, has_branch]
         request += [alpha, 1e-6, 1 / (1 - rate)]
         self.process.stdin.write(struct.pack("16q3d", *request))
-        for name in ("x", "gx", "dy", "gamma", "beta", *block.VECTORS, "row_key"):
+        for name in ("x", "gx", "dy", "gamma", "beta", *oracle.VECTORS, "row_key"):
             if name in arrays:
                 self.process.stdin.write(arrays[name].tobytes())
         self.process.stdin.flush()
@@ -65,7 +64,7 @@ class Driver:
         (groups, rows, width), (dtype, gx_dtype) = shape, dtypes
         y_dtype = dtype if y_dtype is None else y_dtype
         problems = [
-            block.inputs(
+            forms.inputs(
                 shape[1:], dict(options), *dtypes, seed=g, y_dtype=y_dtype, has_branch=has_branch
             )
             for g in range(groups)
@@ -81,14 +80,14 @@ class Driver:
         outputs = {"y": (shape, y_dtype)} | ({"mean": statistic} if norm == "layer" else {})
         outputs |= {"rstd": statistic} | ({"h": (shape, dtype)} if return_sum else {})
         results = self._read(outputs)
-        sums = ["beta", "gamma", *(name for name in block.VECTORS if name in options)]
+        sums = ["beta", "gamma", *(name for name in oracle.VECTORS if name in options)]
         gradients = {"dx": (shape, dtype)} | ({"dgx": (shape, gx_dtype)} if has_branch else {})
         gradients |= {f"d{name}": total for name in sums}
         results |= self._read(gradients)
         each = [
-            block.solve(case, (dy, case["x"]), h=results["h"][group], norm=norm)[0]
+            oracle.solve_case(case, (dy, case["x"]), h=results["h"][group], norm=norm)[0]
             if return_sum
-            else block.solve(case, dy, norm=norm)[0]
+            else oracle.solve_case(case, dy, norm=norm)[0]
             for group, (case, dy) in enumerate(problems)
         ]
         references = {name: np.stack([solved[name] for solved in each]) for name in results}

@@ -1,11 +1,14 @@
-"""A pytest plugin that gives the `implementation` fixture its values, by two rules.
+"""A pytest plugin that gives the `implementation` fixture its values, by three rules.
 
 1. A test in tests/numerics runs on every backend. The marker `own_kernels` is for promises that
    the vendor does not make. Ascend has one lowering and two routes to the card, and the second runs
    where the marker is `both_routes`.
 2. Any other test runs on those that it names, with `on(...)` at a case, a test or a module.
+3. A case is `slow` unless its backend is "cpu" or "xla" in tests/numerics, or "cpu" in
+   tests/transforms. In other folders, the backend does not decide that.
 
-`--implementation` and `--hardware` run each test on all that it could run on, named or not.
+`--implementation` and `--hardware` run each test on all that it could run on, named or not, and
+leave out the tests that take no backend.
 """
 
 import pytest
@@ -19,6 +22,7 @@ BACKENDS = ("xla", "cpu", "gpu_jnp", "gpu_grad", "cuda", "ascend", "resident")
 ON_HARDWARE = {"cuda": ("xla", "gpu_grad", "cuda"), "ascend": ("ascend", "resident")}
 EVERY = tuple(name for name in BACKENDS if name != "gpu_grad")
 WITH_HANDLERS = ("cpu", "cuda", "ascend", "resident")
+_QUICK = {"numerics": ("cpu", "xla"), "transforms": ("cpu",)}
 _ASCEND = ("ascend", "resident")
 
 
@@ -65,13 +69,22 @@ def _named(item):
     return BACKENDS if item.get_closest_marker("both_routes") else set(BACKENDS) - {"resident"}
 
 
+@pytest.hookimpl(tryfirst=True)  # Before `-m` reads the markers.
 def pytest_collection_modifyitems(config, items):
     everywhere = config.option.hardware or config.option.implementation
 
     def runs(item):
         if "implementation" not in item.fixturenames:
-            return not config.option.hardware
+            return not everywhere
         name = item.callspec.params["implementation"]
         return _can_run(item, name) and (name in _named(item) or everywhere)
 
     items[:] = filter(runs, items)
+    for item in items:
+        folder = item.path.parent.name
+        if folder in ("api", "transforms"):
+            item.add_marker("versioned")
+        if "implementation" in item.fixturenames and not everywhere:
+            name = item.callspec.params["implementation"]
+            if name not in _QUICK.get(folder, BACKENDS):
+                item.add_marker("slow")

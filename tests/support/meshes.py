@@ -38,4 +38,4 @@ def assert_only_parameter_sums(compiled, width):
 
 
 def unsharded(case):
-    return jax.jit(harness.with_gradients(harness.plain))(*case)
+    return harness.jit(harness.with_vjp(harness.plain))(*case)

@@ -1,11 +1,17 @@
 """DeepNorm in NumPy float64, sharing no code with the product; and inputs to try it on."""
 
+import math
 from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
 
 F32, BF16, F16 = np.dtype(np.float32), np.dtype(ml_dtypes.bfloat16), np.dtype(np.float16)
+
+ALPHA, RATE = 1.75, 0.25  # The tests' alpha and rate of dropout, unless they give their own.
+VECTORS = ("alpha", "branch_bias", "branch_scale")
+# The static options that change results.
+FORMULA = {"alpha", "norm", "zero_centered_gamma", "return_sum", "feature_ndim"}
 
 # The pairs of dtypes for x and gx that our own kernels are compiled for.
 KERNEL_DTYPES = [(F32, F32), (BF16, BF16), (F16, F16), (F32, BF16), (F32, F16)]
@@ -97,10 +103,72 @@ def assert_within(results, references, bounds=BOUNDS, names=("y", "dx", "dgx", "
         assert error(result, reference) <= bound, (name, error(result, reference), bound)
 
 
-def mapped(axes, size=3, shape=(4, 5, 24)):
-    """The case, with a new axis of different values in each array that has one."""
-    case, others = inputs(shape), [inputs(shape, seed=seed) for seed in range(size)]
-    return [
-        array if axis is None else np.stack([other[i] for other in others], axis)
-        for i, (array, axis) in enumerate(zip(case, axes, strict=True))
-    ]
+def threefry(key, first, second):
+    """Threefry-2x32-13, written from the paper's figure: a key goes in before each four rounds."""
+    keys = [int(key[0]), int(key[1]), int(key[0]) ^ int(key[1]) ^ 0x1BD11BDA]
+    a, b = np.broadcast_arrays(np.uint64(first), np.uint64(second))
+    for index, turn in enumerate([13, 15, 26, 6, 17, 29, 16, 24, 13, 15, 26, 6, 17]):
+        if index % 4 == 0:
+            step = index // 4
+            a, b = a + keys[step % 3], (b + keys[(step + 1) % 3] + step) % 2**32
+        a = (a + b) % 2**32
+        b = (b * 2**turn % 2**32 + b // 2 ** (32 - turn)) ^ a
+    return a, b
+
+
+def mask(key, rate, shape, feature_ndim=1):
+    rows, width = math.prod(shape[:-feature_ndim]), math.prod(shape[-feature_ndim:])
+    words = threefry(key, np.arange(-(-width // 4)), np.arange(rows)[:, None])
+    halves = np.stack(words, -1).astype("<u4").view("<u2").reshape(rows, -1)
+    return (halves[:, :width] >= rate * 2**16).reshape(shape)
+
+
+def solve_case(
+    case,
+    dy,
+    rate=RATE,
+    h=None,
+    alpha=ALPHA,
+    norm="layer",
+    zero_centered_gamma=False,
+    feature_ndim=None,
+):
+    """Each result and, for the parameters' gradients, the terms that they are sums of.
+
+    Given the h that was returned, the norm is of that, and dy is the pair (dy, dh).
+    """
+    rate, key = rate if "dropout_key" in case else 0, case.get("dropout_key", (0, 0))
+    defaults = {"alpha": alpha if "gx" in case else 1, "gx": 0, "branch_bias": 0, "branch_scale": 1}
+    wide = {name: np.asarray(a).astype(np.float64) for name, a in (defaults | case).items()}
+    x, gx, gamma, beta = (wide[name] for name in ("x", "gx", "gamma", "beta"))
+    alpha, bias, scale = (wide[name] for name in VECTORS)
+    feature_ndim = feature_ndim or gamma.ndim
+    factor = mask(key, rate, x.shape, feature_ndim) / (1 - rate or 1)
+    branch = np.where(factor, gx + bias, 0) * factor
+    exact = alpha * x + branch * scale
+    h, dy, dh = (exact, dy, 0) if h is None else (h, *dy)
+    dy, gamma = np.asarray(dy).astype(np.float64), gamma + zero_centered_gamma
+    ones = np.ones(x.shape[-feature_ndim:])
+    found = solve((h, 0, ones, 0, dy * gamma), 1, norm=norm)
+    n = found["y"]
+    dh = found["dgx"] + np.asarray(dh).astype(np.float64)
+    found |= {"y": n * gamma + beta, "h": exact, "dx": alpha * dh, "dgx": dh * scale * factor}
+    terms = {"dalpha": dh * x, "dbranch_bias": found["dgx"], "dbranch_scale": dh * branch}
+    terms |= {"dgamma": dy * n, "dbeta": dy}
+    for name, each in terms.items():
+        shape = wide[name[1:]].shape
+        padded = (1,) * (x.ndim - len(shape)) + shape
+        found[name] = each.sum(tuple(np.flatnonzero(np.equal(padded, 1)))).reshape(shape)
+    return found, terms
+
+
+def assert_case_within(results, case, dy, bounds=BOUNDS, rate=RATE, **options):
+    """A scalar's gradient, or a gate's, cancels: its error is measured against its terms."""
+    formula = {name: options[name] for name in options.keys() & FORMULA - {"return_sum"}}
+    references, terms = solve_case(case, dy, rate, results.get("h"), **formula)
+    for name, result in results.items():
+        if name in terms and result.shape[-1:] != case["x"].shape[-1:]:
+            size = abs(terms[name]).sum() / result.size
+            assert abs(result - references[name]).max() <= bounds[F32] * size, name
+        else:
+            assert_within(results, references, bounds, [name])

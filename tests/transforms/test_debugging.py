@@ -10,8 +10,9 @@ from jax.experimental import checkify
 
 from jax_deepnorm import deep_norm_fwd, deep_norm_grad
 from tests.support import harness, oracle
-from tests.support.harness import ALPHA, MODES, SAVES, with_gradients
+from tests.support.harness import MODES, SAVES, with_vjp
 from tests.support.implementations import on
+from tests.support.oracle import ALPHA
 
 pytestmark = [on("cpu"), pytest.mark.quick_compile]
 
@@ -32,7 +33,7 @@ def switched_on(names):
     "mode", ["", "disable_jit", "debug_nans", "disable_jit debug_nans debug_infs"]
 )
 def test_outside_jit(implementation, mode, save):
-    function = with_gradients(harness.ours(implementation, save=save))
+    function = with_vjp(harness.ours(implementation, save=save))
     kernels = harness.kernels_for(implementation, save)
     expected = harness.run(implementation, function, *CASE, kernels=kernels)
     with switched_on(mode):
@@ -44,7 +45,7 @@ def test_outside_jit(implementation, mode, save):
 
 def second_derivative(norm):
     case = CASE._replace(gamma=CASE.gamma * (np.arange(24) > 0))
-    return jax.grad(lambda x: (with_gradients(norm)(x, *case[1:])[1] ** 2).sum())
+    return jax.grad(lambda x: (with_vjp(norm)(x, *case[1:])[1] ** 2).sum())
 
 
 @MODES
@@ -52,7 +53,7 @@ def test_second_derivatives_of_finite_data_trip_nothing(options):
     function = second_derivative(harness.ours(None, **options))
     with switched_on("disable_jit debug_nans debug_infs"):
         eager = function(CASE.x)
-    error, checked = jax.jit(checkify.checkify(function, checkify.float_checks))(CASE.x)
+    error, checked = harness.jit(checkify.checkify(function, checkify.float_checks))(CASE.x)
     assert error.get() is None
     harness.assert_close(eager, checked)
 
@@ -88,7 +89,7 @@ def test_checkify_reports_a_nan_from_the_forward(implementation, options):
 @SAVES
 @on("cpu", "gpu_jnp")
 def test_checkify_reports_a_nan_from_the_backward(implementation, save):
-    function, dy = with_gradients(harness.ours(implementation, save=save)), CASE.dy.copy()
+    function, dy = with_vjp(harness.ours(implementation, save=save)), CASE.dy.copy()
     kernels = harness.kernels_for(implementation, save)
     assert not reported(implementation, function, *CASE, kernels=kernels)
     dy[0, 0, 0] = np.inf

@@ -14,11 +14,10 @@ from jax_deepnorm._op.operation import Operation
 from jax_deepnorm._op.options import Options
 from jax_deepnorm._op.signatures import FORWARD
 from jax_deepnorm._rules import primitives
-from tests.support import block, harness, oracle
-from tests.support.harness import MODES, with_gradients
+from tests.support import forms, harness, oracle
+from tests.support.harness import MODES, with_vjp
 from tests.support.implementations import on
 from tests.support.meshes import by_rows, make_mesh, put, unsharded
-from tests.support.oracle import mapped
 
 pytestmark = [on("cpu"), pytest.mark.quick_compile, pytest.mark.usefixtures("four_devices")]
 
@@ -47,16 +46,17 @@ def test_a_shared_beta_is_summed_over_the_stages(implementation):
 
 
 @MODES
+@pytest.mark.slow
 def test_every_choice_of_operands_mapped_over_stages(implementation, options):
     choices = [axes for axes in itertools.product([None, 0], repeat=4) if 0 in axes]
 
     def each(over_stages, norm):
         return lambda cases: [
-            with_gradients(over_stages(norm, axes))(*case)
+            with_vjp(over_stages(norm, axes))(*case)
             for axes, case in zip(choices, cases, strict=True)
         ]
 
-    cases = [mapped((*axes, 0), 2, CASE.x.shape) for axes in choices]
+    cases = [forms.along_new_axes((*axes, 0), 2, CASE.x.shape) for axes in choices]
     kernels = harness.kernels_for(implementation, options.get("save", "inputs"))
     results = harness.run(
         implementation,
@@ -64,7 +64,7 @@ def test_every_choice_of_operands_mapped_over_stages(implementation, options):
         cases,
         kernels=kernels,
     )
-    harness.assert_close(results, jax.jit(each(jax.vmap, harness.plain))(cases))
+    harness.assert_close(results, harness.jit(each(jax.vmap, harness.plain))(cases))
 
 
 def scanned(norm):
@@ -77,7 +77,7 @@ def learned_alpha(norm):
 
 def with_penalty(norm):
     def function(*arrays):
-        y, dx, *_ = with_gradients(norm)(*arrays, jnp.cos(arrays[0]))
+        y, dx, *_ = with_vjp(norm)(*arrays, jnp.cos(arrays[0]))
         return y + dx
 
     return function
@@ -91,10 +91,10 @@ def with_penalty(norm):
 def test_other_transforms_inside_a_stage(implementation, inside):
     """JAX refuses some of these even for plain jnp. There we may raise too, but never be wrong."""
     axes = (0, None, None, None)
-    arrays = mapped((*axes, 0), 2, CASE.x.shape)
+    arrays = forms.along_new_axes((*axes, 0), 2, CASE.x.shape)
 
     def pipeline(norm):
-        return with_gradients(stages(inside(norm), axes))
+        return with_vjp(stages(inside(norm), axes))
 
     try:
         results = harness.run(implementation, pipeline(harness.ours(implementation)), *arrays)
@@ -102,7 +102,7 @@ def test_other_transforms_inside_a_stage(implementation, inside):
         with pytest.raises((TypeError, ValueError), match=r"vary|V:"):
             jax.eval_shape(pipeline(harness.plain), *arrays)
     else:
-        expected = jax.jit(with_gradients(jax.vmap(inside(harness.plain), axes)))(*arrays)
+        expected = harness.jit(with_vjp(jax.vmap(inside(harness.plain), axes)))(*arrays)
         harness.assert_close(results, expected)
 
 
@@ -111,23 +111,23 @@ def test_second_derivatives_across_stages(implementation, check_vma):
     if check_vma and jax.__version_info__ < (0, 9):
         pytest.skip("JAX cannot batch the sum of a shared parameter's gradient")
     axes = (0, None, None, None)
-    arrays = mapped((*axes, 0), 2, CASE.x.shape)
-    function = with_gradients(
+    arrays = forms.along_new_axes((*axes, 0), 2, CASE.x.shape)
+    function = with_vjp(
         stages(with_penalty(harness.ours(implementation)), axes, check_vma=check_vma)
     )
-    expected = jax.jit(with_gradients(jax.vmap(with_penalty(harness.plain), axes)))(*arrays)
+    expected = harness.jit(with_vjp(jax.vmap(with_penalty(harness.plain), axes)))(*arrays)
     harness.assert_close(harness.run(implementation, function, *arrays), expected)
 
 
 @on("cpu", "xla")
 def test_the_primitives_across_stages(implementation):
     def y(*arrays):
-        return deep_norm_fwd(*arrays, alpha=harness.ALPHA, implementation=implementation).y
+        return deep_norm_fwd(*arrays, alpha=oracle.ALPHA, implementation=implementation).y
 
     axes = (None, 0, None, None)
-    arrays = mapped((*axes, 0), 2, CASE.x.shape)
-    results = harness.run(implementation, with_gradients(stages(y, axes)), *arrays)
-    harness.assert_close(results, jax.jit(with_gradients(jax.vmap(harness.plain, axes)))(*arrays))
+    arrays = forms.along_new_axes((*axes, 0), 2, CASE.x.shape)
+    results = harness.run(implementation, with_vjp(stages(y, axes)), *arrays)
+    harness.assert_close(results, harness.jit(with_vjp(jax.vmap(harness.plain, axes)))(*arrays))
 
 
 def test_abstract_evaluation_refuses_operands_that_vary_differently():
@@ -136,7 +136,9 @@ def test_abstract_evaluation_refuses_operands_that_vary_differently():
         return primitives.bind(Operation.on(operands, FORWARD, Options(1.0)), operands)["y"]
 
     with pytest.raises(TypeError, match="must vary over the same shard_map axes"):
-        jax.eval_shape(stages(jax.jit(unaligned), 0), *mapped((0,) * 5, 2, CASE.x.shape)[:4])
+        jax.eval_shape(
+            stages(jax.jit(unaligned), 0), *forms.along_new_axes((0,) * 5, 2, CASE.x.shape)[:4]
+        )
 
 
 REDUCED = {
@@ -173,7 +175,7 @@ def test_y_keeps_reduced_axes(implementation, explicit, which):
 def test_gradients_of_reduced_arrays_are_unreduced(implementation, explicit, which):
     def gradients(*arrays):
         norm = harness.ours(implementation)
-        y, *cotangents = with_gradients(lambda *a: replicated(norm(*a)))(*arrays, CASE.dy)
+        y, *cotangents = with_vjp(lambda *a: replicated(norm(*a)))(*arrays, CASE.dy)
         for cotangent, spec in zip(cotangents, REDUCED[which], strict=True):
             assert jax.typeof(cotangent).sharding.spec.unreduced == spec.reduced
         return y, *map(replicated, cotangents)
@@ -189,7 +191,7 @@ def test_reduced_parameters_inside_shard_map(implementation, explicit):
     local = jax.shard_map(harness.ours(implementation), in_specs=specs, out_specs=P("a"))
     arrays = put(explicit, CASE, (*specs, P("a")))
     results = harness.run(
-        implementation, lambda *a: tuple(map(replicated, with_gradients(local)(*a))), *arrays
+        implementation, lambda *a: tuple(map(replicated, with_vjp(local)(*a))), *arrays
     )
     harness.assert_close(results, unsharded(CASE))
 
@@ -205,17 +207,17 @@ def test_old_jax_refuses_gradients_of_reduced_arrays(explicit):
     ("shape", "spec", "arrays"),
     [
         ((1, 8, 16), P("one", "four"), {"alpha": ()}),
-        ((1, 8, 16), P("one", "four"), block.ADA_LN),
-        ((8, 1, 16), P("four", "one"), block.ADA_LN),
-        ((8, 1, 16), P("four", "one"), block.GATED),
-        ((4, 1, 8, 16), P("four", "one"), block.ADA_LN),
-        pytest.param((1, 1, 16), P("one", None, "four"), block.USUAL, marks=on("xla")),
-        pytest.param((1, 16), P("one", "four"), block.USUAL, marks=on("cpu", "xla", "gpu_jnp")),
+        ((1, 8, 16), P("one", "four"), forms.ADA_LN),
+        ((8, 1, 16), P("four", "one"), forms.ADA_LN),
+        ((8, 1, 16), P("four", "one"), forms.GATED),
+        ((4, 1, 8, 16), P("four", "one"), forms.ADA_LN),
+        pytest.param((1, 1, 16), P("one", None, "four"), forms.USUAL, marks=on("xla")),
+        pytest.param((1, 16), P("one", "four"), forms.USUAL, marks=on("cpu", "xla", "gpu_jnp")),
     ],
     ids=str,
 )
 def test_an_explicit_mesh_may_split_an_axis_of_size_one(implementation, shape, spec, arrays):
-    case, dy = block.inputs(shape, arrays)
+    case, dy = forms.inputs(shape, arrays)
     kinds = (AxisType.Explicit,) * 2
     with jax.set_mesh(jax.make_mesh((1, 4), ("one", "four"), kinds, devices=jax.devices()[:4])):
 
@@ -223,5 +225,7 @@ def test_an_explicit_mesh_may_split_an_axis_of_size_one(implementation, shape, s
             axes = zip(spec, array.shape, shape, strict=False) if array.ndim == len(shape) else ()
             return jax.device_put(array, P(*(a if n == full else None for a, n, full in axes)))
 
-        results = block.run(implementation, *jax.tree.map(split, (case, dy)), feature_ndim=1)
-    block.assert_within(results, case, dy, feature_ndim=1)
+        results = harness.gradients(
+            implementation, *jax.tree.map(split, (case, dy)), feature_ndim=1
+        )
+    oracle.assert_case_within(results, case, dy, feature_ndim=1)

@@ -1,52 +1,26 @@
-"""`vmap` over single rows, which is how an Equinox model calls a norm."""
+"""`vmap` over single rows, which is how an Equinox model calls a norm. See test_table.py too."""
 
 import jax
 import numpy as np
 import pytest
 
-from tests.support import block, harness
-from tests.support.block import FUSED, SUM, USUAL, matches_plain, with_gradients
+from tests.support import forms, harness, oracle
+from tests.support.forms import USUAL
+from tests.support.harness import mapped, matches_plain, with_gradients
 from tests.support.implementations import EVERY, on
 from tests.support.oracle import BF16, F32
 
 pytestmark = [on("cpu"), pytest.mark.quick_compile]
 
 BOTH_MODES = pytest.mark.parametrize("forward_mode", [False, True])
-KINDS = pytest.mark.parametrize(
-    ("kind", "options", "forward_mode"),
-    [
-        pytest.param({}, {}, False, id="bare", marks=on("cpu", "cuda", "ascend")),
-        pytest.param({}, {}, True, id="bare, forward_mode"),
-        pytest.param(FUSED, {"save": "output"}, False, id="output"),
-        pytest.param(FUSED, {"save": "output"}, True, id="output, forward_mode"),
-        pytest.param(FUSED, SUM, False, id="sum", marks=on("cpu", "gpu_jnp")),
-        pytest.param(FUSED, SUM, True, id="sum, forward_mode"),
-    ],
-)
 
 
 def tokens(shape, kind, dtype=F32):
     """Each has a key of its own."""
-    case, dy = block.inputs(shape, kind, dtype)
+    case, dy = forms.inputs(shape, kind, dtype)
     if "dropout_key" in case:
         case["dropout_key"] = np.asarray(jax.random.split(case["dropout_key"], shape[:-1]))
     return case, dy, {name: 0 if array.ndim > 1 else None for name, array in case.items()}
-
-
-def twice(function, *axes):
-    return jax.vmap(jax.vmap(function, axes), axes)
-
-
-@KINDS
-def test_grad_of_vmap_and_vmap_of_grad(implementation, kind, options, forward_mode):
-    case, dy, axes = tokens((3, 5, 24), kind)
-
-    def transform(norm):
-        summed, each = with_gradients(twice(norm, axes)), twice(with_gradients(norm), axes, 0)
-        by_example = jax.vmap(with_gradients(jax.vmap(norm, [axes])), (axes, 0))
-        return lambda *args: [function(*args) for function in (summed, each, by_example)]
-
-    matches_plain(implementation, transform, case, dy, forward_mode=forward_mode, **options)
 
 
 @BOTH_MODES
@@ -55,7 +29,7 @@ def test_an_ensemble_of_such_models_and_its_second_derivative(implementation, fo
 
     def transform(norm):
         def penalty(gamma, case):
-            found = with_gradients(jax.vmap(norm, [axes]))(case | {"gamma": gamma}, dy)
+            found = with_gradients(mapped(norm, axes))(case | {"gamma": gamma}, dy)
             return sum((array**2).sum() for array in found.values())
 
         return jax.vmap(jax.value_and_grad(penalty), (0, None))
@@ -67,9 +41,9 @@ def test_an_ensemble_of_such_models_and_its_second_derivative(implementation, fo
 @on(*EVERY)
 def test_a_16_bit_branch_leaves_its_bias_an_unrounded_gradient(implementation):
     case, dy, axes = tokens((40, 64), {"branch_bias": "G"}, BF16)
-    function = with_gradients(jax.vmap(block.ours(implementation), [axes]))
+    function = with_gradients(mapped(harness.ours(implementation), axes))
     found = harness.run(implementation, function, case, dy)
-    block.assert_within({"dbranch_bias": found["dbranch_bias"]}, case, dy)
+    oracle.assert_case_within({"dbranch_bias": found["dbranch_bias"]}, case, dy)
 
 
 @pytest.mark.parametrize(
@@ -79,6 +53,8 @@ def test_a_16_bit_branch_leaves_its_bias_an_unrounded_gradient(implementation):
 @pytest.mark.parametrize("kind", [{}, USUAL], ids=["bare", "usual"])
 def test_no_parameter_is_copied_for_each_token(kind, forward_mode, dtype, activations):
     case, dy, axes = tokens((8, 64, 512), kind, dtype)
-    function = with_gradients(twice(block.ours("cpu", forward_mode=forward_mode), axes))
+    function = with_gradients(
+        mapped(mapped(harness.ours("cpu", forward_mode=forward_mode), axes), axes)
+    )
     memory = harness.compile_with("cpu", function, case, dy).memory_analysis()
     assert memory.temp_size_in_bytes < activations * dy.nbytes

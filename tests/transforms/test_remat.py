@@ -4,14 +4,15 @@ import jax
 import numpy as np
 import pytest
 
-from tests.support import block, harness
-from tests.support.block import SUM, USUAL, with_gradients
+from tests.support import forms, harness, oracle
+from tests.support.forms import SUM, USUAL
+from tests.support.harness import with_gradients
 from tests.support.implementations import on
 
-pytestmark = [on("cpu"), pytest.mark.quick_compile]
+pytestmark = [on("cpu"), pytest.mark.autodiff, pytest.mark.quick_compile]
 
 NAMES = ("deep_norm_y", "deep_norm_h", "deep_norm_gx", "deep_norm_statistics")
-SHARED, DY = block.inputs((6, 24), USUAL)
+SHARED, DY = forms.inputs((6, 24), USUAL)
 LAYERS = 3
 CASE = {"x": SHARED["x"], "w": np.random.default_rng(0).random((LAYERS, 2, 24, 24), "f") / 8}
 
@@ -37,18 +38,18 @@ def stack(norm, names):
     def two_sublayers(x, weights):
         y = x
         for w in weights:
-            outputs = jax.tree.leaves(norm(SHARED | {"x": x, "gx": y @ w}))
+            outputs = jax.tree.leaves(norm(**SHARED | {"x": x, "gx": y @ w}))
             y, x = outputs[0], outputs[-1]
         return y, None
 
     policy = jax.checkpoint_policies.save_only_these_names(*names)
     layer = jax.checkpoint(two_sublayers, policy=policy)
-    return lambda case: jax.lax.scan(layer, case["x"], case["w"])[0]
+    return lambda x, w: jax.lax.scan(layer, x, w)[0]
 
 
 def work(norm, names):
     """How many forward kernels, and how many matrix products."""
-    text = jax.jit(with_gradients(stack(norm, names))).lower(CASE, DY).compile().as_text()
+    text = harness.jit(with_gradients(stack(norm, names))).lower(CASE, DY).compile().as_text()
     return text.count('target="jax_deepnorm_cpu_fwd'), text.count(" dot(")
 
 
@@ -63,33 +64,35 @@ def work(norm, names):
     ids=["inputs", "output", "sum"],
 )
 def test_the_names_are_enough_and_each_is_needed(options, needed, arrays, forward_mode):
-    norm = block.ours("cpu", forward_mode=forward_mode, **options)
+    norm = harness.ours("cpu", forward_mode=forward_mode, **options)
     needed = {f"deep_norm_{name}" for name in needed.split()}
     assert work(norm, needed) == (2, 6)  # Each product has two more in its backward.
     assert all(sum(work(norm, needed - {name})) > 8 for name in needed)
-    kept = jax.tree.leaves(jax.eval_shape(lambda: jax.vjp(stack(norm, NAMES), CASE)[1]))
+    kept = jax.tree.leaves(jax.eval_shape(lambda: jax.vjp(stack(norm, NAMES), *CASE.values())[1]))
     assert sum(leaf.shape == (LAYERS, *DY.shape) for leaf in kept) == arrays  # With the carry.
 
 
 @BOTH_MODES
 def test_the_saved_results_give_the_right_gradients(implementation, forward_mode):
-    norm = block.ours(implementation, forward_mode=forward_mode)
+    norm = harness.ours(implementation, forward_mode=forward_mode)
     found = harness.run(implementation, with_gradients(stack(norm, NAMES)), CASE, DY)
     bound = max(1e-5, harness.bounds(implementation)[DY.dtype])
-    harness.assert_close(found, jax.jit(with_gradients(stack(block.plain, ())))(CASE, DY), bound)
+    harness.assert_close(
+        found, harness.jit(with_gradients(stack(harness.plain, ())))(CASE, DY), bound
+    )
 
 
 @MODES_WITH_NAMES
 @harness.SAVES
 def test_a_learned_gate_finds_gx_saved(save, forward_mode):
-    ours = block.ours("cpu", forward_mode=forward_mode, save=save)
-    assert work(lambda case: ours(case | {"branch_scale": case["x"][:, :1]}), NAMES) == (2, 6)
+    ours = harness.ours("cpu", forward_mode=forward_mode, save=save)
+    assert work(lambda x, **rest: ours(x, branch_scale=x[:, :1], **rest), NAMES) == (2, 6)
 
 
 @pytest.mark.parametrize(
     ("options", "differentiated", "kept"),
     [
-        ({}, ["gx", *block.VECTORS], {"x", "gx"}),
+        ({}, ["gx", *oracle.VECTORS], {"x", "gx"}),
         ({"save": "output"}, ["x", "gx", "gamma", "branch_bias"], {"y"}),
         ({"save": "output"}, ["alpha"], {"y", "x"}),
         ({"save": "output"}, ["branch_scale"], {"y", "gx"}),
@@ -99,4 +102,4 @@ def test_a_learned_gate_finds_gx_saved(save, forward_mode):
     ],
 )
 def test_what_the_backward_keeps(options, differentiated, kept):
-    assert block.kept(differentiated, **options) == kept
+    assert harness.kept(differentiated, **options) == kept

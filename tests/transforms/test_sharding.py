@@ -7,8 +7,9 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from tests.support import harness, oracle
-from tests.support.harness import SAVES, with_gradients
+from tests.support import forms, harness, oracle
+from tests.support.forms import Form, row
+from tests.support.harness import with_gradients, with_vjp
 from tests.support.implementations import EVERY, on
 from tests.support.meshes import (
     BOTH_AXES,
@@ -22,6 +23,7 @@ from tests.support.meshes import (
 
 pytestmark = [on("cpu"), pytest.mark.quick_compile, pytest.mark.usefixtures("four_devices")]
 
+SHAPE = (8, 12, 24)
 ROW_SPECS = [P(BOTH_AXES), P(None, BOTH_AXES), P("a", "b"), P("b")]
 
 
@@ -30,34 +32,77 @@ def mesh(request):
     return make_mesh(request.param, request.param)
 
 
-def check(implementation, transform, arrays, expected, save="inputs"):
-    function = transform(harness.ours(implementation, save=save))
-    kernels = harness.kernels_for(implementation, save)
-    compiled = harness.compile_with(implementation, function, *arrays, kernels=kernels)
-    results = compiled(*arrays)
-    harness.assert_close(results, expected)
+def check(implementation, transform, arrays, expected):
+    compiled = harness.compile_with(
+        implementation, transform(harness.ours(implementation)), *arrays
+    )
+    harness.assert_close(compiled(*arrays), expected)
+    return compiled
+
+
+def split_as_x(arrays, spec):
+    """Each array's spec: it is split as x is, along the axes that it has in full."""
+
+    def of(array):
+        last_first = zip(array.shape[::-1], SHAPE[::-1], (*spec, None, None)[2::-1], strict=False)
+        return P(*[axes if size == full else None for size, full, axes in last_first][::-1])
+
+    return jax.tree.map(of, arrays)
+
+
+def check_form(implementation, mesh, form, specs):
+    """`specs(case)` says how each array is split, and dy is split as x is."""
+    case, dy = form.inputs(SHAPE)
+    dy = forms.cotangents(dy, h_dtype=oracle.F32, **form.options)
+    shardings = {name: NamedSharding(mesh, spec) for name, spec in specs(case).items()}
+    function = with_gradients(harness.ours(implementation, **form.options))
+    kernels = harness.kernels_for(implementation, **form.options)
+    with jax.set_mesh(mesh):
+        args = jax.device_put((case, dy), (shardings, shardings["x"]))
+        compiled = harness.compile_with(implementation, function, *args, kernels=kernels)
+        results = compiled(*args)
+    bounds = harness.bounds(implementation)
+    oracle.assert_case_within(jax.device_get(results), case, dy, bounds, **form.options)
+    if mesh.explicit_axes:
+        for name, result in results.items():
+            assert result.sharding.is_equivalent_to(shardings[name[1:] or "x"], result.ndim)
     return compiled, results
 
 
-@SAVES
-@pytest.mark.parametrize("spec", ROW_SPECS, ids=str)
-def test_sharded_rows(implementation, mesh, spec, save):
-    case = oracle.inputs((8, 12, 24))
-    arrays, expected = put(mesh, case, by_rows(spec)), unsharded(case)
-    with jax.set_mesh(mesh):
-        compiled, results = check(implementation, with_gradients, arrays, expected, save)
-    assert_only_parameter_sums(compiled, 24)
-    for result in results[:3]:
-        assert result.sharding.is_equivalent_to(arrays[0].sharding, 3)
+@pytest.mark.parametrize(
+    ("spec", "form"),
+    [
+        row(P(BOTH_AXES), "bare"),
+        row(P(BOTH_AXES), "gated sum", also="xla"),
+        row(P(BOTH_AXES), "alone rms narrow-y"),
+        row(P(BOTH_AXES), "adaLN narrow-y", also="gpu_jnp"),
+        row(P(None, BOTH_AXES), "bare"),
+        row(P(None, BOTH_AXES), "extras output"),
+        row(P("a", "b"), "output"),
+        row(P("a", "b"), "extras", also="gpu_jnp ascend"),
+        row(P("a", "b"), "pre-norm", also="cuda"),
+        row(P("a", "b"), "alone narrow-y", also="gpu_jnp"),
+        row(P("a", "b"), "adaLN narrow-y", also="cuda"),
+        row(P("a", "b"), "by-row narrow-y"),
+        row(P("b"), "bare"),
+    ],
+)
+def test_sharded_rows_have_the_same_mask_and_gather_nothing(implementation, mesh, spec, form):
+    compiled, results = check_form(implementation, mesh, form, lambda case: split_as_x(case, spec))
+    assert {kind for _, kind in collectives(compiled)} <= {"all-reduce"}
+    if not form.arrays:
+        assert_only_parameter_sums(compiled, SHAPE[-1])
+    for name in results.keys() & {"y", "dx", "dgx"}:
+        assert results[name].sharding.is_equivalent_to(NamedSharding(mesh, spec), 3)
 
 
 @on(*EVERY)
 def test_without_a_mesh_context(implementation, mesh):
     case = oracle.inputs((8, 12, 24))
     arrays = put(mesh, case, by_rows(P("a", "b")))
-    compiled, _ = check(implementation, with_gradients, arrays, unsharded(case))
+    compiled = check(implementation, with_vjp, arrays, unsharded(case))
     assert_only_parameter_sums(compiled, 24)
-    harness.assert_close(with_gradients(harness.ours(implementation))(*arrays), unsharded(case))
+    harness.assert_close(with_vjp(harness.ours(implementation))(*arrays), unsharded(case))
 
 
 @pytest.mark.parametrize(
@@ -69,29 +114,45 @@ def test_without_a_mesh_context(implementation, mesh):
 def test_extra_memory_is_small(mesh, shape, spec):
     arrays = put(mesh, oracle.inputs(shape), by_rows(spec))
     with jax.set_mesh(mesh):
-        compiled = harness.compile_with("cpu", with_gradients(harness.ours("cpu")), *arrays)
+        compiled = harness.compile_with("cpu", with_vjp(harness.ours("cpu")), *arrays)
     assert_only_parameter_sums(compiled, 64)
     activation = arrays[0].addressable_shards[0].data.nbytes
     assert compiled.memory_analysis().temp_size_in_bytes < 0.1 * activation
 
 
+BY_FEATURES, PARAMETERS = P("a", None, "b"), ("gamma", "beta", *oracle.VECTORS)
+# An array that is not named is on every device.
+OTHER_SPECS = {
+    "tensor": {"x": BY_FEATURES, "gx": BY_FEATURES} | dict.fromkeys(PARAMETERS, P("b")),
+    "only x": {"x": BY_FEATURES},
+    "only gx": {"gx": P("a", "b")},
+    "only the gate": {"branch_scale": P("a")},
+    "FSDP": dict.fromkeys(["x", "gx", "gamma", "branch_bias", "branch_scale"], P("a"))
+    | {"beta": P(BOTH_AXES)},
+    "mixed": {"x": P("a"), "gx": P(None, "a", "b"), "beta": P("b"), "branch_scale": P("b")},
+}
+
+
 @pytest.mark.parametrize(
-    "specs",
+    ("name", "form"),
     [
-        pytest.param((*[P("a", None, "b")] * 2, P("b"), P("b"), P("a", None, "b")), id="tensor"),
-        pytest.param((P("a"), P("a"), P("a"), P(BOTH_AXES), P("a")), id="fsdp"),
-        pytest.param((P("a"), P(None, "a", "b"), P(), P("b"), P("a")), id="mixed"),
-        pytest.param((P(), P("a", "b"), P(), P(), P()), id="only gx"),
+        row("tensor", "bare"),
+        row("tensor", "extras sum", also="xla"),
+        row("only x", "alone", also="xla"),
+        row("only x", "alone rms output"),
+        row("only x", "adaLN", also="xla"),
+        row("only x", "by-row", also="xla"),
+        row("only gx", "bare"),
+        row("only the gate", "gated"),
+        row("FSDP", "gated"),
+        row("mixed", "gated"),
     ],
 )
-def test_other_shardings_give_the_right_answer(implementation, mesh, specs):
-    case = oracle.inputs((8, 12, 24))
-    arrays, expected = put(mesh, case, specs), unsharded(case)
-    with jax.set_mesh(mesh):
-        _, results = check(implementation, with_gradients, arrays, expected)
-    if mesh.explicit_axes:
-        for result, array in zip(results, [arrays[0], *arrays[:4]], strict=True):
-            assert result.sharding.is_equivalent_to(array.sharding, array.ndim)
+def test_other_shardings_give_the_right_answer(implementation, mesh, name, form):
+    def specs(case):
+        return {each: OTHER_SPECS[name].get(each, P()) for each in case}
+
+    check_form(implementation, mesh, form, specs)
 
 
 @on(*EVERY)
@@ -100,7 +161,7 @@ def test_the_primitives(implementation, mesh):
     arrays = put(mesh, case, (spec, P("b"), P("b"), P(), P(None, "a")))
     with jax.set_mesh(mesh):
         results = harness.run(implementation, harness.both_primitives(implementation), *arrays)
-    references = oracle.solve(case, harness.ALPHA)
+    references = oracle.solve(case, oracle.ALPHA)
     oracle.assert_within(results, references, harness.bounds(implementation))
 
 
@@ -117,7 +178,7 @@ def test_padding_of_uneven_shards_stays_out_of_the_sums(implementation, shape):
 
             # exp turns zero padding into something that would show.
             dy = jnp.exp(split(jnp.log(abs(dy))))
-            function = with_gradients(lambda x, gx, *p: split(norm(split(x), split(gx), *p)))
+            function = with_vjp(lambda x, gx, *p: split(norm(split(x), split(gx), *p)))
             return function(x, gx, gamma, beta, dy)
 
         return lambda *case: [under(spec, *case) for spec in ROW_SPECS[:3]]
@@ -134,7 +195,7 @@ def test_rows_that_come_from_a_reshape(implementation, shape):
         def reshaped(x, gx, *parameters):
             return norm(x.reshape(shape), gx.reshape(shape), *parameters).reshape(x.shape)
 
-        return lambda *cases: [with_gradients(reshaped)(*case) for case in cases]
+        return lambda *cases: [with_vjp(reshaped)(*case) for case in cases]
 
     specs = [P(None, BOTH_AXES), P("a", "b"), P(None, "a", "b")]
     cases = [put(mesh, case, by_rows(spec)) for spec in specs]
@@ -148,7 +209,7 @@ def test_operands_that_are_not_on_the_mesh(implementation, on_mesh):
     with jax.set_mesh(mesh):
         arrays = case._replace(**{on_mesh: array})
         results = harness.run(implementation, harness.both_primitives(implementation), *arrays)
-    oracle.assert_within(results, oracle.solve(case, harness.ALPHA), harness.bounds(implementation))
+    oracle.assert_within(results, oracle.solve(case, oracle.ALPHA), harness.bounds(implementation))
 
 
 def test_vmap_of_grad_with_operands_that_are_not_on_the_mesh(implementation):
@@ -160,9 +221,9 @@ def test_vmap_of_grad_with_operands_that_are_not_on_the_mesh(implementation):
 
         return jax.vmap(jax.grad(loss, (0, 1)), (None, 0))
 
-    expected = jax.jit(transform(harness.plain))(case.gamma, case.x)
+    expected = harness.jit(transform(harness.plain))(case.gamma, case.x)
     arrays = (case.gamma, *put(mesh, [case.x], [P("a")]))
-    compiled, _ = check(implementation, transform, arrays, expected)
+    compiled = check(implementation, transform, arrays, expected)
     assert collectives(compiled) == []
 
 
@@ -171,7 +232,7 @@ def test_a_mesh_with_both_kinds_of_axis(implementation):
     mesh, case = make_mesh(AxisType.Explicit, AxisType.Auto), oracle.inputs((8, 12, 24))
     arrays, expected = put(mesh, case, by_rows(P("a", "b"))), unsharded(case)
     with jax.set_mesh(mesh):
-        compiled, _ = check(implementation, with_gradients, arrays, expected)
+        compiled = check(implementation, with_vjp, arrays, expected)
     assert_only_parameter_sums(compiled, 24)
 
 
@@ -185,18 +246,19 @@ def test_vmap_over_a_sharded_axis(implementation, mesh, ensemble):
         axes, specs = (None, 0, 0, None, 0), (P("b"), specs[1], P("a"), P(), specs[4])
 
     def transform(norm):
-        return jax.vmap(with_gradients(norm), axes)
+        return jax.vmap(with_vjp(norm), axes)
 
     arrays, expected = put(mesh, case, specs), transform(harness.plain)(*case)
     with jax.set_mesh(mesh):
-        compiled, _ = check(implementation, transform, arrays, expected)
+        compiled = check(implementation, transform, arrays, expected)
     assert {kind for _, kind in collectives(compiled)} == {"all-reduce"}
 
 
+@pytest.mark.slow
 def test_second_order_on_a_mesh(implementation, mesh):
     def transform(norm):
         def penalty(*arrays):
-            return sum((g**2).sum() for g in with_gradients(norm)(*arrays))
+            return sum((g**2).sum() for g in with_vjp(norm)(*arrays))
 
         return jax.grad(penalty, range(5))
 
@@ -206,19 +268,54 @@ def test_second_order_on_a_mesh(implementation, mesh):
         check(implementation, transform, arrays, expected)
 
 
-@SAVES
-@pytest.mark.parametrize("check_vma", [True, False])
-def test_grad_of_shard_map(implementation, mesh, check_vma, save):
-    case, spec = oracle.inputs((8, 12, 24)), P("a", "b")
+@pytest.mark.parametrize(
+    ("check_vma", "form"),
+    [
+        row(True, "bare"),
+        row(False, "output"),
+        row(True, "extras", also="cuda"),
+        row(False, "gated pre-norm"),
+        row(True, "alone rms output"),
+        row(True, "adaLN"),
+        row(True, "by-row"),
+    ],
+)
+def test_grad_of_shard_map(implementation, mesh, check_vma, form):
+    (case, dy), spec = form.inputs(SHAPE), P("a", "b")
+    specs = split_as_x(case, spec)
 
     def transform(norm):
-        specs = {"in_specs": by_rows(spec)[:4], "out_specs": spec}
-        return with_gradients(jax.shard_map(norm, mesh=mesh, check_vma=check_vma, **specs))
+        settings = {"mesh": mesh, "in_specs": (specs,), "out_specs": spec, "check_vma": check_vma}
+        sharded = jax.shard_map(lambda case: norm(**case), **settings)
+        return with_gradients(lambda **case: sharded(case))
 
-    arrays, expected = put(mesh, case, by_rows(spec)), unsharded(case)
+    args = jax.device_put((case, dy), jax.tree.map(lambda s: NamedSharding(mesh, s), (specs, spec)))
     with jax.set_mesh(mesh):
-        compiled, _ = check(implementation, transform, arrays, expected, save)
-    assert_only_parameter_sums(compiled, 24)
+        compiled = harness.matches_plain(implementation, transform, *args, **form.options)
+    if not form.arrays:
+        assert_only_parameter_sums(compiled, SHAPE[-1])
+
+
+@pytest.mark.parametrize(
+    ("own_keys", "form"),
+    [row(False, "extras"), row(True, "gated"), row(True, "extras sum", also="gpu_jnp")],
+)
+def test_shards_repeat_a_mask_unless_each_has_its_own_key(implementation, own_keys, form):
+    mesh, spec = make_mesh(AxisType.Auto, AxisType.Auto), P(BOTH_AXES)
+    case, dy = form.inputs(SHAPE)
+
+    def transform(norm):
+        @jax.shard_map(mesh=mesh, in_specs=(split_as_x(case, spec),), out_specs=spec)
+        def local(case):
+            key = case["dropout_key"]
+            own = jax.random.fold_in(key, jax.lax.axis_index(BOTH_AXES)) if own_keys else key
+            return norm(**case | {"dropout_key": own})
+
+        return with_gradients(lambda **case: local(case))
+
+    compiled = harness.matches_plain(implementation, transform, case, dy, **form.options)
+    first, *others = np.split(np.asarray(compiled(case, dy)["dgx"]) == 0, 4)
+    assert [np.array_equal(first, other) for other in others] == [not own_keys] * 3
 
 
 @pytest.mark.parametrize("check_vma", [True, False])
@@ -228,7 +325,7 @@ def test_grad_inside_shard_map(implementation, mesh, check_vma, manual):
 
     def transform(norm):
         def local(*case):
-            y, dx, dgx, *sums = with_gradients(norm)(*case)
+            y, dx, dgx, *sums = with_vjp(norm)(*case)
             # With check_vma, the gradient of a shared parameter is already summed.
             return y, dx, dgx, *(sums if check_vma else jax.lax.psum(sums, tuple(manual)))
 
@@ -239,7 +336,7 @@ def test_grad_inside_shard_map(implementation, mesh, check_vma, manual):
     arrays = put(mesh, case, by_rows(spec if mesh.explicit_axes else P("a", "b")))
     expected = unsharded(case)
     with jax.set_mesh(mesh):
-        compiled, _ = check(implementation, transform, arrays, expected)
+        compiled = check(implementation, transform, arrays, expected)
     assert_only_parameter_sums(compiled, 24)
 
 
@@ -263,9 +360,27 @@ def test_pmap(implementation):
     case = oracle.inputs((4, 12, 24))
 
     def local(*case):
-        y, dx, dgx, *sums = with_gradients(harness.ours(implementation))(*case)
+        y, dx, dgx, *sums = with_vjp(harness.ours(implementation))(*case)
         return y, dx, dgx, *jax.lax.psum(sums, "i")
 
     function = jax.pmap(local, "i", in_axes=(0, 0, None, None, 0), out_axes=(0, 0, 0, None, None))
     harness.assert_kernels(implementation, function.lower(*case).as_text())
     harness.assert_close(function(*case), unsharded(case))
+
+
+@pytest.mark.filterwarnings("ignore:Some donated buffers")  # No result has the key's type.
+def test_pmap_of_cond_with_donated_buffers(implementation):
+    each = [Form.of("extras").inputs(SHAPE, seed=seed) for seed in (0, 1)]
+    case, dy = jax.tree.map(lambda *arrays: np.stack(arrays), *each)
+
+    def transform(norm):
+        def either(x, gx, **rest):
+            first, second = lambda: norm(x, gx, **rest), lambda: norm(gx, x, **rest)
+            return jax.lax.cond(jax.lax.axis_index("i"), first, second)
+
+        return jax.pmap(with_gradients(either), "i", donate_argnums=(0, 1))
+
+    function = transform(harness.ours(implementation))
+    harness.assert_kernels(implementation, function.lower(case, dy).as_text())
+    bound = max(harness.bounds(implementation)[oracle.F32], 1e-5)
+    harness.assert_close(function(case, dy), transform(harness.plain)(case, dy), bound)

@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 
 from tests.backends.test_handlers import ERRORS, named_call
-from tests.support import block, harness, oracle, stand_ins
+from tests.support import forms, harness, oracle, stand_ins
 from tests.support.oracle import BF16, F16, F32
 
 CASE = oracle.inputs((8, 64))
 
 
 def assert_right(results, case=CASE):
-    oracle.assert_within(results, oracle.solve(case, harness.ALPHA), oracle.VENDOR_BOUNDS)
+    oracle.assert_within(results, oracle.solve(case, oracle.ALPHA), oracle.VENDOR_BOUNDS)
 
 
 def calls_during(cann, names, work):
@@ -28,10 +28,10 @@ def checked(norm):
     if norm == "layer":
         function = harness.compile_with("ascend", harness.both_primitives("ascend"), *CASE)
         return lambda: assert_right(jax.block_until_ready(function(*CASE)))
-    case, dy = block.inputs((8, 64), {})
-    function = block.with_gradients(block.ours("ascend", norm=norm))
+    case, dy = forms.inputs((8, 64), {})
+    function = harness.with_gradients(harness.ours("ascend", norm=norm))
     function = harness.compile_with("ascend", function, case, dy)
-    return lambda: block.assert_within(
+    return lambda: oracle.assert_case_within(
         jax.device_get(function(case, dy)), case, dy, oracle.VENDOR_BOUNDS, norm=norm
     )
 
@@ -110,7 +110,7 @@ def test_buffers_and_the_workspace_are_reused(cann):
 
 @pytest.mark.slow
 def test_the_pool_keeps_64_blocks_and_one_gibibyte(cann):
-    """A block serves requests down to half its size, so each of these needs a new one."""
+    """An allocation serves requests down to half its size, so each of these needs a new one."""
     script = """
         import os
         from tests.support import harness, oracle, stand_ins

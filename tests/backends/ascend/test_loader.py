@@ -25,7 +25,7 @@ ATTEMPT = """
         case = oracle.inputs((3, int(width)), dtype, parameter_dtype=dtype)
         try:
             results = harness.solve("ascend", case)
-            oracle.assert_within(results, oracle.solve(case, harness.ALPHA), oracle.VENDOR_BOUNDS)
+            oracle.assert_within(results, oracle.solve(case, oracle.ALPHA), oracle.VENDOR_BOUNDS)
             print(dtype, width, "ran")
         except (RuntimeError, ValueError) as error:
             print(dtype, width, "raised", error)
@@ -36,7 +36,7 @@ def attempt(*calls, **environment):
     return harness.python(ATTEMPT, *(calls or ("float32", 16)), **environment)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_older_library_names_on_the_loader_path(tmp_path):
     home = install_cann(tmp_path, OLDER_LIBRARIES)
     output = attempt(ASCEND_HOME_PATH="", LD_LIBRARY_PATH=home / "lib64")
@@ -44,14 +44,14 @@ def test_older_library_names_on_the_loader_path(tmp_path):
 
 
 @pytest.mark.parametrize(("split", "used"), [("operators", "opapi_nn"), ("forward_only", "opapi")])
-@pytest.mark.slow
+@pytest.mark.release
 def test_all_four_operator_symbols_come_from_one_library(tmp_path, split, used):
     home = install_cann(tmp_path, CURRENT_LIBRARIES | {"opapi_nn": split, "opapi": "operators"})
     output = attempt(ASCEND_HOME_PATH=home)
     assert f"{home}/lib64/lib{used}.so" in output and "16 ran" in output
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_without_cann_the_error_names_what_was_tried(tmp_path):
     home = install_cann(tmp_path, {"acl_rt": "runtime", "nnopbase": "runtime"})
     error = attempt(ASCEND_HOME_PATH=home).split("16 raised")[1]
@@ -60,21 +60,21 @@ def test_without_cann_the_error_names_what_was_tried(tmp_path):
         assert tried in error
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_an_installation_without_the_operator_package_is_passed_over(tmp_path):
     home = install_cann(tmp_path / "toolkit", {"acl_rt": "runtime", "nnopbase": "runtime"})
     whole = install_cann(tmp_path / "whole")
     assert "16 ran" in attempt(ASCEND_HOME_PATH=home, LD_LIBRARY_PATH=whole / "lib64")
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_split_libraries_never_meet_the_all_in_one(tmp_path):
     libraries = {"opapi_nn": "forward_only", "opapi_math": "forward_only", "opapi": "operators"}
     error = attempt(ASCEND_HOME_PATH=install_cann(tmp_path, CURRENT_LIBRARIES | libraries))
     assert "undefined symbol: aclnnDeepNormGradGetWorkspaceSize" in error.split("16 raised")[1]
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_no_library_is_ever_unloaded(tmp_path):
     """Not one that turned out to be of no use, nor when someone else closes it too often."""
     script = """
@@ -90,7 +90,7 @@ def test_no_library_is_ever_unloaded(tmp_path):
     harness.python(script, ASCEND_HOME_PATH=home)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_another_library_may_give_its_references_back(cann):
     script = """
         import ctypes, os
@@ -110,10 +110,10 @@ def test_another_library_may_give_its_references_back(cann):
 
 BOTH_NORMS = """
     import jax_deepnorm
-    from tests.support import block
+    from tests.support import forms, harness, oracle
     for norm in ("layer", "rms") * 2:
         try:
-            block.check("ascend", *block.inputs((3, 16), {}), norm=norm)
+            harness.check("ascend", *forms.inputs((3, 16), {}), norm=norm)
             print(norm, "ran")
         except RuntimeError as error:
             print(norm, "raised", repr(str(error)))
@@ -133,7 +133,7 @@ BOTH_NORMS = """
         ("operators", "dgamma", "layer", "layer norm's operators failed a known-.*dgamma has a"),
     ],
 )
-@pytest.mark.slow
+@pytest.mark.release
 def test_one_pair_runs_without_the_other(tmp_path, library, unwritten, broken, cause):
     home = install_cann(tmp_path, CURRENT_LIBRARIES | {"opapi_nn": library})
     output = harness.python(BOTH_NORMS, ASCEND_HOME_PATH=home, FAKE_CANN_UNWRITTEN=unwritten)
@@ -146,14 +146,14 @@ def test_one_pair_runs_without_the_other(tmp_path, library, unwritten, broken, c
     assert output.endswith(f"exits with {int(bool(unwritten))}\n")
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_both_pairs_give_their_reasons(tmp_path):
     home = install_cann(tmp_path, CURRENT_LIBRARIES | {"opapi_nn": "no_deep_norm"})
     status = attempt(ASCEND_HOME_PATH=home, FAKE_CANN_UNWRITTEN="rrms").splitlines()[0]
     assert re.search("available=False.*lacks the operators for the layer.*rstd has a", status)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_that_check_passes_under_the_debugging_flags(cann):
     flags = dict.fromkeys(["JAX_DISABLE_JIT", "JAX_DEBUG_NANS", "JAX_ENABLE_X64"], 1)
     script = """
@@ -171,13 +171,13 @@ def test_that_check_passes_under_the_debugging_flags(cann):
         ("one", "JAX_DEEPNORM_ASCEND_DEVICE must be a card's number"),
     ],
 )
-@pytest.mark.slow
+@pytest.mark.release
 def test_choosing_the_card(cann, card, expected):
     output = attempt(JAX_DEEPNORM_ASCEND_DEVICE=card)
     assert expected in output and ("16 ran" in output) == (card == "1")
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_failed_start_can_be_tried_again(cann):
     script = """
         import os
@@ -194,7 +194,7 @@ def test_a_failed_start_can_be_tried_again(cann):
     harness.python(script)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_310p(cann):
     calls = ("float32", 8, "float16", 19, "bfloat16", 64, "float32", 7, "float16", 15)
     output = attempt(*calls, FAKE_CANN_SOC="Ascend310P3")
@@ -205,11 +205,23 @@ def test_the_310p(cann):
 
 @pytest.mark.slow
 def test_the_310p_gets_its_statistics_by_both_routes(cann):
-    selection = "test_vmap_of_the_primitives or (ordinary_inputs and float16 and not bfloat16)"
-    files = ("tests/numerics/test_accuracy.py", "tests/transforms/test_transforms.py")
-    only = ("--implementation=ascend,resident", "-k", selection)
-    output = harness.python("-m", "pytest", "-q", *only, *files, FAKE_CANN_SOC="Ascend310P3")
-    assert "10 passed" in output
+    script = """
+        import os, pytest
+        from tests.support import harness, oracle, stand_ins
+        from tests.transforms.test_table import test_vmap_of_the_primitives
+        stand_ins.pose_on_cpu("resident", pytest.MonkeyPatch())
+        for route in ("ascend", "resident"):
+            test_vmap_of_the_primitives(route, (0, 0, None, None, 0))
+            test_vmap_of_the_primitives(route, (None, 2, 1, None, None))
+            for shape in [(3, 1001), (16, 1024)]:
+                case = oracle.inputs(shape, oracle.F16, parameter_dtype=oracle.F16)
+                results, references = harness.solve(route, case), oracle.solve(case, oracle.ALPHA)
+                oracle.assert_within(results, references, oracle.VENDOR_BOUNDS)
+                oracle.assert_within(results, references, oracle.VENDOR_BOUNDS, ["rstd"])
+                assert abs(results["mean"] - references["mean"]).max() < 1e-6
+        assert stand_ins.FakeCann(os.environ["ASCEND_HOME_PATH"]).violations() == ""
+    """
+    harness.python(script, FAKE_CANN_SOC="Ascend310P3")
 
 
 def test_an_unknown_dtype_is_not_taken_for_another():
@@ -217,7 +229,7 @@ def test_an_unknown_dtype_is_not_taken_for_another():
         NATIVE.load().ascend_refusal("Ascend910B3", False, "float8_e4m3fn", "float32", 4, 64)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_first_generation_is_refused_and_the_950_needs_no_workspace(cann):
     assert "has no DeepNorm operators for the Ascend910B;" in attempt(FAKE_CANN_SOC="Ascend910B")
     assert "16 ran" in attempt(FAKE_CANN_SOC="Ascend950PR_9599")

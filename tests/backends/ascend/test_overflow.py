@@ -6,7 +6,7 @@ import pytest
 
 from jax_deepnorm import export_checks
 from jax_deepnorm._backends import overflow
-from tests.support import block, harness, oracle
+from tests.support import forms, harness, oracle
 from tests.support.oracle import BF16, F16, F32
 
 NORMS = "layer", "rms"
@@ -15,7 +15,7 @@ WIDTH = 64
 
 def spoilt(dtype):
     """A case whose even rows are ordinary, and whose odd ones overflow or hold an inf or a NaN."""
-    case, dy = block.inputs((12, WIDTH), {}, dtype)
+    case, dy = forms.inputs((12, WIDTH), {}, dtype)
     case["x"][1, 3], case["gx"][3, 0], case["x"][5, -1] = np.inf, np.nan, -np.inf
     # No finite float16 row can overflow.
     case["x"][7::2, 5] = np.inf if dtype == F16 else np.float32([3e19, -1e30, 1e38]).astype(dtype)
@@ -24,7 +24,7 @@ def spoilt(dtype):
 
 def assert_only_odd_rows_are_nan(results, case, dy, norm):
     ordinary = {name: a[::2] if a.ndim == 2 else a for name, a in case.items()}
-    references = block.solve(ordinary, dy[::2], norm=norm)[0]
+    references = oracle.solve_case(ordinary, dy[::2], norm=norm)[0]
     for name in ("y", "dx", "dgx"):
         result = np.asarray(results[name])
         assert np.isnan(result[1::2].astype(F32)).all(), name
@@ -35,15 +35,18 @@ def assert_only_odd_rows_are_nan(results, case, dy, norm):
 
 def check_bad_rows(route, norm, dtype):
     case, dy = spoilt(dtype)
-    assert_only_odd_rows_are_nan(block.run(route, case, dy, norm=norm), case, dy, norm)
+    assert_only_odd_rows_are_nan(harness.gradients(route, case, dy, norm=norm), case, dy, norm)
 
 
 def check_every_scale(route, norm):
     """Values from 1e10 to 1e37. DeepNorm's backward loses rstd**3 well before the sum overflows."""
-    case, dy = block.inputs((55, WIDTH), {})
+    case, dy = forms.inputs((55, WIDTH), {})
     scales = np.logspace(10, 37, 55, dtype=F32)[:, None]
     case |= {"x": case["x"] * scales, "gx": case["gx"] * scales}
-    results, references = block.run(route, case, dy, norm=norm), block.solve(case, dy, norm=norm)[0]
+    results, references = (
+        harness.gradients(route, case, dy, norm=norm),
+        oracle.solve_case(case, dy, norm=norm)[0],
+    )
     for name, finite_up_to in {"y": 1e17, "dx": 1e17 if norm == "rms" else 1e12}.items():
         for scale, row, reference in zip(scales, results[name], references[name], strict=True):
             if scale <= finite_up_to or not np.isnan(row).all():
@@ -52,9 +55,9 @@ def check_every_scale(route, norm):
 
 def check_nan_in_dy(route, norm):
     """Loss scaling finds its overflows by this."""
-    case, dy = block.inputs((4, WIDTH), {}, F16)
+    case, dy = forms.inputs((4, WIDTH), {}, F16)
     dy[2, 7] = np.nan
-    results = block.run(route, case, dy, norm=norm)
+    results = harness.gradients(route, case, dy, norm=norm)
     assert np.isnan(results["dx"]).sum(1).tolist() == [0, 0, WIDTH, 0]
     for name in ("dgamma", "dbeta"):
         assert np.flatnonzero(np.isnan(results[name])).tolist() == [7]
@@ -62,9 +65,9 @@ def check_nan_in_dy(route, norm):
 
 def check_nan_in_parameters(route, norm):
     """A run that has diverged must not look healthy."""
-    case, dy = block.inputs((4, WIDTH), {}, F16)
+    case, dy = forms.inputs((4, WIDTH), {}, F16)
     case["gamma"][3] = case["beta"][9] = np.nan
-    results = block.run(route, case, dy, norm=norm)
+    results = harness.gradients(route, case, dy, norm=norm)
     assert np.flatnonzero(np.isnan(results["y"]).all(0)).tolist() == [3, 9]
     assert np.isnan(results["y"]).sum() == 2 * 4 and np.isnan(results["dx"]).all()
 
@@ -83,9 +86,9 @@ def test_each_scale_is_right_or_nan(route, norm):
 @pytest.mark.parametrize("norm", NORMS)
 def test_without_the_guard_the_stand_in_is_finite_and_wrong(cann, monkeypatch, norm):
     monkeypatch.setattr(overflow, "Guarded", lambda kernel, *_: kernel)
-    case, _ = block.inputs((3, 37), {})  # A shape of its own, so that no other test meets this.
+    case, _ = forms.inputs((3, 37), {})  # A shape of its own, so that no other test meets this.
     case["x"] *= 1e20
-    y = harness.run("ascend", block.ours("ascend", norm=norm), case, kernels=["fwd"])
+    y = harness.run("ascend", harness.ours("ascend", norm=norm), *case.values(), kernels=["fwd"])
     np.testing.assert_array_equal(y, np.broadcast_to(case["beta"], y.shape))
 
 
@@ -93,7 +96,7 @@ def test_without_the_guard_the_stand_in_is_finite_and_wrong(cann, monkeypatch, n
 def test_the_310p_which_saturates(cann, tmp_path):
     """It also runs an export that was made on another product."""
     case, dy = spoilt(F32)
-    function = jax.jit(block.with_gradients(block.ours("ascend", norm="rms")))
+    function = jax.jit(harness.with_gradients(harness.ours("ascend", norm="rms")))
     exported = jax.export.export(function, disabled_checks=export_checks())(case, dy)
     (tmp_path / "export").write_bytes(exported.serialize())
     script = """

@@ -8,7 +8,7 @@ from tests.support import harness, oracle, stand_ins
 
 @pytest.mark.parametrize("platform", ["npu", "ascend"])
 def test_without_a_live_plugin_the_named_call_is_emitted_unprobed(platform):
-    traced = jax.jit(harness.with_gradients(harness.ours("ascend"))).trace(*oracle.inputs((4, 8)))
+    traced = jax.jit(harness.with_vjp(harness.ours("ascend"))).trace(*oracle.inputs((4, 8)))
     text = traced.lower(lowering_platforms=(platform,)).as_text()
     assert harness.targets(text) == {"ascend_fwd_block", "ascend_bwd_block"}
 
@@ -48,6 +48,7 @@ LIVE_PLUGIN = """
 """
 
 
+@pytest.mark.slow
 def test_a_working_plugin_is_probed_once_and_becomes_the_default(cann):
     assert harness.python(LIVE_PLUGIN, "works", stand_ins.platforms_path()).splitlines() == [
         "None 4 {'ascend_fwd_block'}",

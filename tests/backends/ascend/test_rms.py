@@ -9,15 +9,15 @@ import pytest
 from jax_deepnorm import export_checks, rms_norm
 from tests.backends.ascend.test_launch import calls_during
 from tests.backends.test_handlers import ERRORS, raw_call
-from tests.support import block, harness, oracle
-from tests.support.block import PRE_NORM, RMS, USUAL
+from tests.support import forms, harness, oracle
+from tests.support.forms import PRE_NORM, RMS, USUAL
 from tests.support.oracle import BF16, F16, F32
 
 OPERATORS = ["aclnnRmsNorm", "aclnnRmsNormGrad", "aclnnDeepNorm", "aclnnDeepNormGrad"]
 
 
 def inputs(dtype=F32, options=(), without=(), shape=(6, 40), gamma_dtype=F32):
-    case, dy = block.inputs(shape, dict(options), dtype)
+    case, dy = forms.inputs(shape, dict(options), dtype)
     case["gamma"] = case["gamma"].astype(gamma_dtype)
     return {name: case[name] for name in case.keys() - set(without)}, dy
 
@@ -32,9 +32,12 @@ def handed_over(text):
 @pytest.mark.parametrize(("norm", "expected"), [("rms", [1, 1, 0, 0]), ("layer", [0, 0, 1, 1])])
 @pytest.mark.parametrize("without", [(), ("gx",)], ids=["branch", "alone"])
 def test_each_norm_runs_on_its_own_pair(cann, route, norm, expected, without):
-    case, dy = inputs(options={} if without else block.FUSED, without=without)
-    block.check(route, case, dy, norm=norm)  # Any probe is then over.
-    assert calls_during(cann, OPERATORS, lambda: block.run(route, case, dy, norm=norm)) == expected
+    case, dy = inputs(options={} if without else forms.FUSED, without=without)
+    harness.check(route, case, dy, norm=norm)  # Any probe is then over.
+    assert (
+        calls_during(cann, OPERATORS, lambda: harness.gradients(route, case, dy, norm=norm))
+        == expected
+    )
 
 
 @pytest.mark.parametrize(
@@ -54,21 +57,22 @@ def test_each_norm_runs_on_its_own_pair(cann, route, norm, expected, without):
 )
 def test_16_bits_are_widened_only_to_save_a_rounding(cann, arrays, formula, expected):
     case, dy = inputs(BF16, **arrays)
-    dy = block.cotangents(dy.astype(formula.get("dtype", BF16)), **formula)
-    function = block.with_gradients(block.ours("ascend", **formula))
+    dy = forms.cotangents(dy.astype(formula.get("dtype", BF16)), **formula)
+    function = harness.with_gradients(harness.ours("ascend", **formula))
     compiled = harness.compile_with("ascend", function, case, dy)
     assert handed_over(jax.jit(function).lower(case, dy).as_text()) == expected
     results = jax.device_get(compiled(case, dy))
     whole = {"beta": np.zeros(40, F32)} | case
-    block.assert_within(results, whole, dy, oracle.VENDOR_BOUNDS, **formula)
+    oracle.assert_case_within(results, whole, dy, oracle.VENDOR_BOUNDS, **formula)
 
 
 @pytest.mark.parametrize("without", [(), ("gx",), ("beta",), ("gx", "beta")], ids=str)
 def test_y_is_rounded_once(cann, without):
     """A second rounding would change about a quarter of the elements."""
     case, dy = inputs(BF16, without=without, shape=(64, 256))
-    y = harness.run("ascend", block.ours("ascend", **RMS), case, kernels=["fwd"])
-    exact = block.solve({"beta": np.zeros(256)} | case, dy, **RMS)[0]["y"]
+    norm = harness.ours("ascend", **RMS)
+    y = harness.run("ascend", lambda case: norm(**case), case, kernels=["fwd"])
+    exact = oracle.solve_case({"beta": np.zeros(256)} | case, dy, **RMS)[0]["y"]
     assert np.mean(np.asarray(y) != exact.astype(BF16)) < 1e-3
 
 
@@ -84,7 +88,7 @@ def test_an_export_in_float16_suits_the_310p_too(cann, dtype, expected):
 def test_no_rows_never_reach_cann(cann):
     """Its backward would fail."""
     case, dy = inputs(shape=(0, 40))
-    function = jax.jit(block.with_gradients(block.ours("ascend", **RMS)))
+    function = jax.jit(harness.with_gradients(harness.ours("ascend", **RMS)))
     function.lower(case, dy)
     assert calls_during(cann, OPERATORS, lambda: function(case, dy)) == [0] * 4
     np.testing.assert_array_equal(function(case, dy)["dgamma"], np.zeros(40))
@@ -104,23 +108,23 @@ def test_the_310p_by_both_routes(cann):
     script = """
         import jax, numpy as np, pytest
         from tests.backends.ascend.test_rms import handed_over, inputs, raw_call
-        from tests.support import block, harness, oracle, stand_ins
+        from tests.support import forms, harness, oracle, stand_ins
         from tests.support.oracle import BF16, F16, F32
         stand_ins.pose_on_cpu("resident", pytest.MonkeyPatch())
         for route in ("ascend", "resident"):
             widened = [(F16, F32, 64), (BF16, BF16, 19), (F16, F16, 8)]
             for dtype, gamma_dtype, width in [(F16, F16, 24), *widened]:
                 case, dy = inputs(dtype, (), ["gx", "beta"], (5, width), gamma_dtype)
-                function = jax.vmap(block.with_gradients(block.ours(route, norm="rms")))
+                function = jax.vmap(harness.with_gradients(harness.ours(route, norm="rms")))
                 stacked = jax.tree.map(lambda a: np.stack([a, a]), (case, dy))
                 print(handed_over(jax.jit(function).lower(*stacked).as_text()))
                 results = harness.run(route, function, *stacked)
                 for group in range(2):
                     found = {name: np.asarray(each[group]) for name, each in results.items()}
                     whole = case | {"beta": np.zeros(width)}
-                    block.assert_within(found, whole, dy, oracle.VENDOR_BOUNDS, norm="rms")
+                    oracle.assert_case_within(found, whole, dy, oracle.VENDOR_BOUNDS, norm="rms")
         with pytest.raises(ValueError, match="cannot write rows under 32 bytes, got rows of 28"):
-            block.run("ascend", *inputs(shape=(3, 7)), norm="rms")
+            harness.gradients("ascend", *inputs(shape=(3, 7)), norm="rms")
         x, gamma, rrms = ((1, 3, 16), F16), ((1, 16), F32), ((1, 3, 1), F32)
         with pytest.raises(Exception, match="takes gamma only in x's dtype"):
             raw_call("ascend", "fwd_block", [x, gamma], [x, rrms], buffers="x gamma -> y rrms",

@@ -23,7 +23,7 @@ using namespace deepnorm;
 
 struct Request {
   int64_t groups, rows, width, x_type, gx_type, y_type, parameter_type, threads, misaligned;
-  int64_t has_vector[3], threshold;  // Of the block: alphas, bias and scale.
+  int64_t has_vector[3], threshold;  // Of the extras: alphas, bias and scale.
   int64_t rms, return_sum, has_branch;
   double alpha, epsilon, factor;
 };
@@ -159,7 +159,7 @@ class Problem {
 
   Request request_;
   Call call_;
-  std::deque<Array> inputs_;  // x, gx, dy, gamma, beta, and the block's
+  std::deque<Array> inputs_;  // x, gx, dy, gamma, beta, and the extras
 };
 
 std::deque<Array> Enqueue(const Problem& problem, NpuMemory& npu) {

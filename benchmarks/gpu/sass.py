@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-SOURCES = Path(__file__).resolve().parents[1] / "xla_ffi"
+SOURCES = Path(__file__).resolve().parents[2] / "xla_ffi"
 DTYPES = {"float": "float32", "__nv_bfloat16": "bfloat16", "__half": "float16"}
 ALIGNMENTS = {"true": "any", "false": "any, unaligned"}
 

@@ -1,4 +1,4 @@
-"""The block's options: their accuracy, and faults that other kernels have shipped with them."""
+"""A bias, dropout and scales: their accuracy, and faults that other kernels have shipped."""
 
 import itertools
 
@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 from jax_deepnorm import dropout_mask
-from tests.support import block, harness
-from tests.support.block import FUSED, GATED, RATE, USUAL, check
-from tests.support.oracle import BF16, BOUNDS, F16, F32, KERNEL_DTYPES
+from tests.support import forms, harness, oracle
+from tests.support.forms import FUSED, GATED, USUAL
+from tests.support.harness import check
+from tests.support.oracle import BF16, BOUNDS, F16, F32, KERNEL_DTYPES, RATE
 
 own_kernels = pytest.mark.own_kernels
 
@@ -44,7 +45,7 @@ ALONE += [{"branch_bias": "G"}, {"dropout_key": ()}, {"branch_scale": (6, 7, 70)
     ids=describe,
 )
 def test_each_option(implementation, options, save):
-    check(implementation, *block.inputs((6, 7, 70), options), save=save)
+    check(implementation, *forms.inputs((6, 7, 70), options), save=save)
 
 
 @pytest.mark.parametrize(
@@ -57,7 +58,7 @@ def test_each_option(implementation, options, save):
     ids=describe,
 )
 def test_dtypes(implementation, options, dtypes):
-    case, dy = block.inputs((37, 203), options, *dtypes)
+    case, dy = forms.inputs((37, 203), options, *dtypes)
     results = check(implementation, case, dy)
     keep = dropout_mask(case["dropout_key"], RATE, dy.shape)
     np.testing.assert_array_equal(results["dgx"] != 0, keep)
@@ -70,24 +71,24 @@ def test_dtypes(implementation, options, dtypes):
     [
         ((300, 768), (BF16, BF16), USUAL, {}),
         ((300, 200), (F32, F16), FUSED, {"save": "output"}),
-        ((70, 1536), (F32, BF16), FUSED, block.SUM),
-        ((37, 5120), (F16, F16), USUAL, block.RMS | block.SUM),
+        ((70, 1536), (F32, BF16), FUSED, forms.SUM),
+        ((37, 5120), (F16, F16), USUAL, forms.RMS | forms.SUM),
         ((11, 12288), (F32, F32), USUAL, {"save": "output"}),
-        ((11, 16384), (BF16, BF16), FUSED, block.RMS),
+        ((11, 16384), (BF16, BF16), FUSED, forms.RMS),
     ],
     ids=["768", "200", "1536", "5120", "12288", "16384"],
 )
 def test_widths_that_fill_whole_vectors(implementation, shape, dtypes, kind, options):
     """CUDA has kernels of their own for these. Run twice, they give the same bits."""
-    case, dy = block.inputs(shape, kind, *dtypes)
-    dy = block.cotangents(dy, **options)
+    case, dy = forms.inputs(shape, kind, *dtypes)
+    dy = forms.cotangents(dy, **options)
     results = check(implementation, case, dy, **options)
-    harness.assert_close(block.run(implementation, case, dy, **options), results, 0)
+    harness.assert_close(harness.gradients(implementation, case, dy, **options), results, 0)
 
 
 def test_16_bit_options(implementation):
-    case, dy = block.inputs((16, 1024), FUSED, BF16)
-    check(implementation, case | {name: case[name].astype(BF16) for name in block.VECTORS}, dy)
+    case, dy = forms.inputs((16, 1024), FUSED, BF16)
+    check(implementation, case | {name: case[name].astype(BF16) for name in oracle.VECTORS}, dy)
 
 
 @pytest.mark.parametrize(
@@ -95,13 +96,14 @@ def test_16_bit_options(implementation):
     [((2**16 + 3, 17), FUSED), ((1301, 1024), USUAL), ((3, 2**16 + 5), FUSED)],
     ids=describe,
 )
+@pytest.mark.slow
 def test_long_sums_shared_work_and_streamed_stores(implementation, shape, options):
-    check(implementation, *block.inputs(shape, options))
+    check(implementation, *forms.inputs(shape, options))
 
 
 @pytest.mark.parametrize("features", [(5, 7), (3, 5, 7)], ids=str)
 def test_several_feature_axes(implementation, features):
-    check(implementation, *block.inputs((3, 5, 7), features=features), feature_ndim=len(features))
+    check(implementation, *forms.inputs((3, 5, 7), features=features), feature_ndim=len(features))
 
 
 @pytest.mark.parametrize(
@@ -115,7 +117,7 @@ def test_several_feature_axes(implementation, features):
     ],
 )
 def test_the_gradient_of_one_operand(implementation, name, save):
-    check(implementation, *block.inputs((40, 33)), only=[name], save=save)
+    check(implementation, *forms.inputs((40, 33)), only=[name], save=save)
 
 
 @pytest.mark.parametrize(
@@ -124,8 +126,8 @@ def test_the_gradient_of_one_operand(implementation, name, save):
     ids=str,
 )
 def test_empty_arrays(implementation, shape, options):
-    case, dy = block.inputs(shape)
-    function = block.with_gradients(block.ours(implementation, **options))
+    case, dy = forms.inputs(shape)
+    function = harness.with_gradients(harness.ours(implementation, **options))
     results = harness.run(implementation, function, case, dy, kernels=())
     for name, result in results.items():
         np.testing.assert_array_equal(result, 0 * case.get(name[1:], dy), strict=True)
@@ -133,14 +135,14 @@ def test_empty_arrays(implementation, shape, options):
 
 def test_float64():
     with jax.enable_x64():
-        case, dy = block.inputs((16, 64), dtype=np.float64)
-        case |= {name: case[name].astype(float) / 3 for name in ("gamma", "beta", *block.VECTORS)}
-        results = harness.run("xla", block.with_gradients(block.ours(None)), case, dy)
-    block.assert_within(results, case, dy, BOUNDS | {np.dtype(float): 1e-14})
+        case, dy = forms.inputs((16, 64), dtype=np.float64)
+        case |= {name: case[name].astype(float) / 3 for name in ("gamma", "beta", *oracle.VECTORS)}
+        results = harness.run("xla", harness.with_gradients(harness.ours(None)), case, dy)
+    oracle.assert_case_within(results, case, dy, BOUNDS | {np.dtype(float): 1e-14})
 
 
 def test_bias_added_after_the_statistics_or_twice(implementation):
-    results = block.run(implementation, RAMP | {"branch_bias": DY}, DY, alpha=2, epsilon=0)
+    results = harness.gradients(implementation, RAMP | {"branch_bias": DY}, DY, alpha=2, epsilon=0)
     assert_close(results["y"], [-1.171700, -0.650945, 0.390567, 1.432078])
     assert_close(results["dbranch_bias"], [0.211833, -0.229486, -0.070611, 0.088264])
 
@@ -148,14 +150,14 @@ def test_bias_added_after_the_statistics_or_twice(implementation):
 @own_kernels
 def test_bias_added_in_16_bits(implementation):
     case = RAMP | {"x": 0 * X, "gx": np.full(4, 256, BF16), "branch_bias": (X / 4).astype(BF16)}
-    assert_close(block.run(implementation, case, DY, epsilon=0)["y"], RAMP_Y)
+    assert_close(harness.gradients(implementation, case, DY, epsilon=0)["y"], RAMP_Y)
 
 
 @pytest.mark.parametrize("kind", ["static", "scalar", "vector"])
 def test_a_scale_missing_from_the_backward(implementation, kind):
     traced = {"scalar": {"branch_scale": np.float32(0.5)}, "vector": {"branch_scale": GAMMA / 2}}
     case, static = RAMP | traced.get(kind, {}), {"alpha": 2, "epsilon": 0, "branch_scale": 0.5}
-    results = block.run(implementation, case, DY, **static)
+    results = harness.gradients(implementation, case, DY, **static)
     assert_close(results["dgx"], RAMP_DGX / 2)
     assert_close(results["dx"], RAMP_DGX * 2)
 
@@ -166,23 +168,23 @@ def test_a_scale_missing_from_the_backward(implementation, kind):
     ids=["fused", "output", "gated", "forward_mode"],
 )
 def test_a_dropped_inf_is_zero(implementation, kind, options):
-    case, dy = block.inputs((5, 40), kind)
-    dropped = ~block.mask(case["dropout_key"], RATE, dy.shape)
+    case, dy = forms.inputs((5, 40), kind)
+    dropped = ~oracle.mask(case["dropout_key"], RATE, dy.shape)
     case["gx"][dropped] = np.resize([np.inf, -np.inf, np.nan], dropped.sum())
     assert not check(implementation, case, dy, **options)["dgx"][dropped].any()
 
 
 def test_rate_one_drops_all(implementation):
-    case, dy = block.inputs((5, 40))
+    case, dy = forms.inputs((5, 40))
     case["gx"][0, 0] = np.inf
-    results = block.run(implementation, case, dy, rate=1)
-    block.assert_within(results, case, dy, harness.bounds(implementation), rate=1)
+    results = harness.gradients(implementation, case, dy, rate=1)
+    oracle.assert_case_within(results, case, dy, harness.bounds(implementation), rate=1)
     assert not any(results[name].any() for name in ("dgx", "dbranch_bias", "dbranch_scale"))
 
 
 def test_rate_zero_is_the_program_without_dropout():
-    case, dy = block.inputs((5, 40), USUAL)
-    function = jax.jit(block.with_gradients(block.ours(None, rate=0)))
+    case, dy = forms.inputs((5, 40), USUAL)
+    function = jax.jit(harness.with_gradients(harness.ours(None, rate=0)))
     without = {name: array for name, array in case.items() if name != "dropout_key"}
     assert function.lower(case, dy).as_text() == function.lower(without, dy).as_text()
 
@@ -190,10 +192,10 @@ def test_rate_zero_is_the_program_without_dropout():
 @own_kernels
 def test_constant_rows_stay_exact(implementation):
     """h must be rounded alike in every pass, whatever it is made of."""
-    case, dy = block.inputs((4, 203), {name: "G" for name in block.VECTORS})
+    case, dy = forms.inputs((4, 203), {name: "G" for name in oracle.VECTORS})
     case |= {
-        n: np.broadcast_to(case[n][..., :1], case[n].shape) for n in ("x", "gx", *block.VECTORS)
+        n: np.broadcast_to(case[n][..., :1], case[n].shape) for n in ("x", "gx", *oracle.VECTORS)
     }
-    results = block.run(implementation, case, dy, only=["gamma"])
+    results = harness.gradients(implementation, case, dy, only=["gamma"])
     np.testing.assert_array_equal(results["y"], np.broadcast_to(case["beta"], dy.shape))
     np.testing.assert_array_equal(results["dgamma"], 0)

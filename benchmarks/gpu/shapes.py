@@ -1,4 +1,4 @@
-"""The default beside Flax and plain jnp, compiled for an H100: python -m benchmarks.gpu_shapes
+"""The default beside Flax and plain jnp, compiled for an H100: python -m benchmarks.gpu.shapes
 
 It prints XLA's estimate of the time outside the matrix products, and the bytes moved, for each
 case. Then it prints the manual's tables, which have the range of each.
@@ -12,8 +12,9 @@ import multiprocessing
 
 import jax
 
-from benchmarks import gpu_bytes, models, printing
-from benchmarks.models import BIAS, BLOCK, INFERENCE, TRAINING, Case
+from benchmarks import printing
+from benchmarks.gpu import models, traffic
+from benchmarks.gpu.models import BIAS, DROPOUT, INFERENCE, TRAINING, Case
 
 jax.config.update("jax_platforms", "cpu")
 
@@ -28,10 +29,10 @@ SIZES = [
 CALLS = {
     "Post-norm": ("layer", TRAINING),
     "Post-norm, with a bias": ("layer", BIAS),
-    "Post-norm, with a bias and dropout": ("layer", BLOCK),
+    "Post-norm, with a bias and dropout": ("layer", DROPOUT),
     "RMS post-norm": ("rms", TRAINING),
     "RMS pre-norm": ("pre-rms", TRAINING),
-    "RMS pre-norm, with a bias and dropout": ("pre-rms", BLOCK),
+    "RMS pre-norm, with a bias and dropout": ("pre-rms", DROPOUT),
     "`LayerNorm`, by one import": ("LayerNorm", TRAINING),
     "`RMSNorm`, by one import": ("RMSNorm", TRAINING),
     "adaLN with its gate": (models.ADA_LN, TRAINING),
@@ -51,14 +52,14 @@ def cases(form: str, training: str) -> list[Case]:
 def column(case: Case) -> str:
     if case.mode == INFERENCE:
         return INFERENCE
-    cards = 1 if case.split is None else gpu_bytes.CARDS
+    cards = 1 if case.split is None else traffic.CARDS
     return FEW_ROWS if math.prod(case.shape[:-1]) // cards <= 4096 else MORE_ROWS
 
 
 def ratios(case: Case) -> list[float]:
     norms = "default", models.FLAX, models.PLAIN
-    times = [gpu_bytes.microseconds(case, norm) for norm in norms]
-    moved = [gpu_bytes.count(case, norm)[0] for norm in norms]
+    times = [traffic.microseconds(case, norm) for norm in norms]
+    moved = [traffic.count(case, norm)[0] for norm in norms]
     return [ours / theirs for ours, *others in (times, moved) for theirs in others]
 
 

@@ -1,6 +1,6 @@
 """The share of a copy's bandwidth that each norm reaches on a card.
 
-python -m benchmarks.gpu_bandwidth
+python -m benchmarks.gpu.bandwidth
 """
 
 import argparse
@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from benchmarks import cases, jax_contenders, printing, rehearsal, torch_peer
+from benchmarks import cases, contenders, printing, torch_peer
+from benchmarks.gpu import rehearsal
 from jax_deepnorm._trial import timing
 from tests.support import oracle
 
@@ -40,7 +41,7 @@ def inputs(shape: tuple[int, int], dtype: str) -> oracle.Inputs:
 
 def timers(name: str, case: oracle.Inputs) -> dict[str, timing.Timer]:
     """For the forward and for both passes, once the first rows' results have been checked."""
-    norm = jax_contenders.norms("cuda")[name]
+    norm = contenders.bare("cuda")[name]
 
     def both(x: Array, gx: Array, gamma: Array, beta: Array, dy: Array) -> tuple[Array, ...]:
         y, vjp = jax.vjp(lambda *moved: norm(x, *moved), gx, gamma, beta)
@@ -48,11 +49,12 @@ def timers(name: str, case: oracle.Inputs) -> dict[str, timing.Timer]:
         return y, *vjp(dy)
 
     y, dgx, *_ = jax.jit(both)(*case)
-    head = oracle.Inputs(*(np.asarray(a[:64] if a.ndim == 2 else a) for a in case))
-    cases.check_peer(y[:64], cases.ALPHA * dgx[:64].astype(jnp.float32), head)
+    head = {name: np.asarray(a[:64] if a.ndim == 2 else a) for name, a in case._asdict().items()}
+    dy = head.pop("dy")
+    cases.check_peer({"y": y[:64], "dgx": dgx[:64]}, head, dy)
     return {
-        "forward": jax_contenders.jitted_timer("cuda", norm, *case[:4]),
-        "both": jax_contenders.jitted_timer("cuda", both, *case),
+        "forward": contenders.jitted_timer("cuda", norm, *case[:4]),
+        "both": contenders.jitted_timer("cuda", both, *case),
     }
 
 
@@ -60,10 +62,12 @@ def row(shape: tuple[int, int], dtype: str, torch: torch_peer.TorchPeer | None) 
     case = inputs(shape, dtype)
     found = {(name, phase): t for name in NAMES for phase, t in timers(name, case).items()}
     if torch:
-        torch.load(shape, dtype)
+        arrays = jax.device_get(case._asdict())
+        dy = arrays.pop("dy")
+        torch.load(arrays, dy)
         found |= {(n, p): t for p in ("forward", "both") for n, t in torch.timers(p).items()}
-    contenders = dict.fromkeys(name for name, _ in found)
-    found["copy", "both"] = jax_contenders.jitted_timer("cuda", jnp.copy, jnp.stack(case[:2]))
+    names = dict.fromkeys(name for name, _ in found)
+    found["copy", "both"] = contenders.jitted_timer("cuda", jnp.copy, jnp.stack(case[:2]))
     seconds = {key: each.median for key, each in timing.interleave(found, 9).items()}
     for_one_array = seconds["copy", "both"] / 4  # It reads two, and writes two.
 
@@ -74,7 +78,7 @@ def row(shape: tuple[int, int], dtype: str, torch: torch_peer.TorchPeer | None) 
         backward_share = BACKWARD_ARRAYS * for_one_array / backward
         return f"{forward_share:.0%} / {backward_share:.0%}"
 
-    return [shape, dtype, f"{case.x.nbytes / for_one_array / 1e9:.0f}", *map(cell, contenders)]
+    return [shape, dtype, f"{case.x.nbytes / for_one_array / 1e9:.0f}", *map(cell, names)]
 
 
 def main() -> None:

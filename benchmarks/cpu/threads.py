@@ -1,4 +1,4 @@
-"""What more threads gain on this machine: python -m benchmarks.threads"""
+"""What more threads gain on this machine: python -m benchmarks.cpu.threads"""
 
 import argparse
 import concurrent.futures
@@ -7,19 +7,19 @@ import functools
 import multiprocessing
 import os
 
-from benchmarks import cases, jax_contenders, printing
+from benchmarks import cases, printing
+from benchmarks.cpu import times
+from benchmarks.cpu.calls import CALLS
 from jax_deepnorm._trial import timing
-from tests.support import oracle
 
 
 @functools.lru_cache(maxsize=1)
-def timer(name: str, dtype: str) -> timing.Timer:
-    case = oracle.inputs(cases.MAIN_SHAPES[name], cases.DTYPES[dtype])
-    return jax_contenders.timers("ours", case)["both"]
+def timer(shape: tuple[int, int], dtype: str) -> timing.Timer:
+    return times.timer(CALLS["bare"], None, *times.inputs(CALLS["bare"], shape, dtype), "both")
 
 
-def sample(name: str, dtype: str, calls: int) -> float:
-    return timer(name, dtype)(calls)
+def sample(shape: tuple[int, int], dtype: str, calls: int) -> float:
+    return timer(shape, dtype)(calls)
 
 
 def sweep(dtype: str, rounds: int) -> str:
@@ -37,18 +37,18 @@ def sweep(dtype: str, rounds: int) -> str:
             for count in counts
         }
 
-        def ask(count: str, name: str, calls: int) -> float:
-            return processes[count].submit(sample, name, dtype, calls).result()
+        def ask(count: str, shape: tuple[int, int], calls: int) -> float:
+            return processes[count].submit(sample, shape, dtype, calls).result()
 
-        for name, shape in cases.MAIN_SHAPES.items():
-            timers = {count: functools.partial(ask, count, name) for count in processes}
+        for shape in cases.MAIN_SHAPES:
+            timers = {count: functools.partial(ask, count, shape) for count in processes}
             one, *more = timing.interleave(timers, rounds).values()
-            rows.append([f"{name} {shape}", one, *(f"{one.over(t).median:.2f}x" for t in more)])
+            rows.append([shape, one, *(f"{one.over(t).median:.2f}x" for t in more)])
     return printing.table([dtype, "ms on 1 thread", *(f"on {count}" for count in counts[1:])], rows)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.threads", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.cpu.threads", description=__doc__)
     parser.add_argument("--dtype", choices=cases.DTYPES, default="float32")
     parser.add_argument("--rounds", type=int, choices=range(2, 1000), metavar="N", default=15)
     arguments = parser.parse_args()

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from benchmarks import printing
-from benchmarks.cases import ALPHA, EPSILON, RATE
+from benchmarks import contenders, printing
+from benchmarks.cases import ALPHA, RATE
 from jax_deepnorm import deep_norm, linen
 from jax_deepnorm.linen import DeepNorm
 
@@ -46,21 +46,17 @@ DROP_INS = {"LayerNorm": {"alpha": 1}, "RMSNorm": {"alpha": 1, "norm": "rms"}}
 ADA_LN = "adaLN"
 EVERY_FORM = (*FORMS, *DROP_INS, ADA_LN)
 MODES = "Training", "With bias", "With bias and dropout", "Inference"
-TRAINING, BIAS, BLOCK, INFERENCE = MODES
+TRAINING, BIAS, DROPOUT, INFERENCE = MODES
 
 
 class PlainNorm(nn.Module):
-    """The mean and then the variance, in float32, as Keras and Equinox write it."""
-
     centres: bool
     dtype: DTypeLike
     has_parameters: bool = True
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        h = x.astype(jnp.float32)
-        c = h - h.mean(-1, keepdims=True) if self.centres else h
-        y = c * jax.lax.rsqrt(jnp.square(c).mean(-1, keepdims=True) + EPSILON)
+        y = contenders.two_passes(x, self.centres)
         if self.has_parameters:
             y *= self.param("scale", nn.initializers.ones, x.shape[-1:])
         if self.has_parameters and self.centres:
@@ -83,11 +79,11 @@ class Residual(nn.Module):
         if self.form == ADA_LN:
             return self.modulated(x, gx)
         fields = (FORMS | DROP_INS)[self.form]
-        pre_norm, biased = fields["alpha"] == 1, self.mode in (BIAS, BLOCK)
-        rate, dtype = RATE if self.mode == BLOCK else 0.0, gx.dtype if pre_norm else x.dtype
+        pre_norm, biased = fields["alpha"] == 1, self.mode in (BIAS, DROPOUT)
+        rate, dtype = RATE if self.mode == DROPOUT else 0.0, gx.dtype if pre_norm else x.dtype
         if self.norm in OURS and self.form in FORMS:
-            block = {"use_branch_bias": biased, "dropout_rate": rate, "dtype": dtype}
-            outputs = DeepNorm(**fields, **OURS[self.norm], **block)(x, gx, deterministic=False)
+            extras = {"use_branch_bias": biased, "dropout_rate": rate, "dtype": dtype}
+            outputs = DeepNorm(**fields, **OURS[self.norm], **extras)(x, gx, deterministic=False)
             return outputs if pre_norm else (outputs, outputs)
         if biased:
             bias = self.param("bias", nn.initializers.zeros, gx.shape[-1:], gx.dtype)
@@ -128,7 +124,7 @@ class Model(nn.Module):
     @nn.compact
     def __call__(self, x: Array) -> Array:
         width, dtypes = x.shape[-1], {"dtype": self.dtype, "param_dtype": self.dtype}
-        last = dtypes | {"use_bias": self.mode not in (BIAS, BLOCK)}
+        last = dtypes | {"use_bias": self.mode not in (BIAS, DROPOUT)}
         residual, y = functools.partial(Residual, self.form, self.norm, self.mode), x
         for _ in range(self.layers):
             hidden = y

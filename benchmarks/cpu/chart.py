@@ -13,17 +13,17 @@ from benchmarks import printing
 
 SAVED, CHART = pathlib.Path("build/benchmarks/leads"), pathlib.Path("docs/speed.png")
 CALLS = {
-    "block": "deep_norm with a\nbias and dropout",
+    "dropout": "deep_norm with a\nbias and dropout",
     "bare": "deep_norm, bare",
     "layer_norm": "layer_norm",
     "rms_norm": "rms_norm",
 }
-PEERS = "Flax", "PyTorch"
+PEERS, DTYPES = ("Flax", "PyTorch"), ["float32", "bfloat16"]
 COLOURS = dict(zip(printing.ALLOCATORS, ("#4051b5", "#9fa8da"), strict=True))
 
 
-def save(call: str, leads: Sequence[Sequence[float]]) -> None:
-    """For each main shape in float32 and bfloat16, its lead over each of PEERS."""
+def save(call: str, leads: Mapping[str, Sequence[float]]) -> None:
+    """Our leads over each library, for each of the call's shapes in each of DTYPES."""
     SAVED.mkdir(parents=True, exist_ok=True)
     (SAVED / f"{call}, {printing.allocator()}.json").write_text(json.dumps(leads))
 
@@ -32,7 +32,7 @@ def load(call: str, allocator: str) -> Mapping[str, Sequence[float]]:
     path = SAVED / f"{call}, {allocator}.json"
     if not path.exists():
         sys.exit(f"error: there is no {path}. Run `make bench bench-memory-kept` first.")
-    return dict(zip(PEERS, zip(*json.loads(path.read_text()), strict=True), strict=True))
+    return json.loads(path.read_text())
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Times the models whose bytes gpu_bytes counts, on a real card: python -m benchmarks.gpu_times
+"""Times the models whose bytes traffic.py counts, on a real card: python -m benchmarks.gpu.times
 
 A step of training is the gradient and Adam's update.
 """
@@ -7,7 +7,7 @@ import jax
 import optax
 from jax import Array
 
-from benchmarks import models, rehearsal
+from benchmarks.gpu import models, rehearsal
 from jax_deepnorm._trial import timing
 
 

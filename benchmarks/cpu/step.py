@@ -1,4 +1,4 @@
-"""Time and temporary memory of a whole Transformer's training: python -m benchmarks.step"""
+"""Time and temporary memory of a whole Transformer's training: python -m benchmarks.cpu.step"""
 
 import argparse
 import functools
@@ -63,7 +63,7 @@ def report(size: dict[str, float], tokens: tuple[int, int], rounds: int) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.step", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.cpu.step", description=__doc__)
     parser.add_argument("--rounds", type=int, default=21, help="0 measures memory only")
     rounds, wide = parser.parse_args().rounds, {"width": 512, "ffn": 2048, "heads": 8}
     print(f"{printing.processor()}; jax {jax.__version__}\n")

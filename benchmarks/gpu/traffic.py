@@ -8,7 +8,7 @@ our CUDA kernels.
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from benchmarks import h100, models
+from benchmarks.gpu import h100, models
 
 CARDS = 8  # For a case that splits an axis.
 

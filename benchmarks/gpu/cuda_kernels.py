@@ -10,7 +10,8 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 
-from benchmarks import printing, sass
+from benchmarks import printing
+from benchmarks.gpu import sass
 
 ARCHITECTURES = ("sm_75", "sm_80", "sm_90", "sm_100")
 PARTS = ("forward", "backward")

@@ -1,0 +1,140 @@
+"""Times each call of benchmarks/cpu/calls.py beside its peers: python -m benchmarks.cpu.times"""
+
+import argparse
+import concurrent.futures
+import contextlib
+import functools
+import importlib.metadata
+import itertools
+import os
+import statistics
+
+import jax
+import numpy as np
+
+from benchmarks import cases, contenders, printing, torch_peer
+from benchmarks.contenders import Norm
+from benchmarks.cpu import chart
+from benchmarks.cpu.calls import CALLS, Call
+from jax_deepnorm import backends
+from jax_deepnorm._trial import timing
+from tests.support import forms, harness, oracle
+
+PASSES = "forward", "backward", "both"
+COPY_BYTES = 2**29  # Read, and then as many written.
+
+
+def inputs(call: Call, shape: tuple[int, ...], dtype: str) -> tuple[cases.Case, object]:
+    case, dy = forms.inputs(shape, call.arrays, cases.DTYPES[dtype])
+    case = {name: array for name, array in case.items() if name not in call.without}
+    return case, forms.cotangents(dy, **call.options)
+
+
+def timer(call: Call, peer: Norm | None, case: cases.Case, dy: object, passes: str) -> timing.Timer:
+    """Of a peer, or else of our own function, once its results have been checked."""
+    norm = peer or call.ours()
+    if call.per_token:
+        axes = {name: 0 if array.ndim > 1 else None for name, array in case.items()}
+        norm = harness.mapped(harness.mapped(norm, axes), axes)
+    both, args = harness.with_gradients(norm, call.only), jax.device_put((case, dy))
+    results = jax.device_get(jax.jit(both)(*args))
+    if peer:
+        cases.check_peer(results, case, dy, **call.options)
+    else:
+        whole = {"beta": np.zeros(1), **case}
+        oracle.assert_case_within(results, whole, dy, rate=cases.RATE, **call.options)
+    if passes == "both":
+        return contenders.jitted_timer("cpu", both, *args)
+    if passes == "forward":
+        return contenders.jitted_timer("cpu", lambda case: norm(**case), args[0])
+    moved = {name: args[0][name] for name in call.only or case.keys() - {"dropout_key"}}
+    vjp = jax.vjp(lambda moved: norm(**args[0] | moved), moved)[1]
+    return contenders.jitted_timer("cpu", lambda vjp, dy: vjp(dy), vjp, args[1])
+
+
+@functools.cache
+def copy_timer() -> timing.Timer:
+    """On all cores, into memory that has already been touched."""
+    source = np.random.default_rng(0).integers(2**32, size=COPY_BYTES // 4, dtype=np.uint32)
+    cores = os.cpu_count() or 1
+    pool = concurrent.futures.ThreadPoolExecutor(cores)
+    # One allocation, so that both lie alike within their pages: otherwise memcpy's speed can halve.
+    parts = [np.array_split(half, cores) for half in np.stack([source, source])]
+    return timing.timer(lambda: list(pool.map(np.copyto, *parts)))
+
+
+def measure(
+    call: Call,
+    shape: tuple[int, ...],
+    dtype: str,
+    torch: torch_peer.TorchPeer | None,
+    options: argparse.Namespace,
+) -> tuple[dict[str, timing.Timing], dict[str, float], float]:
+    """Each contender's time, our lead over each library, and our share of a copy's bandwidth."""
+    case, dy = inputs(call, shape, dtype)
+    libraries = {
+        library: {name: timer(call, peer, case, dy, options.passes) for name, peer in ways.items()}
+        for library, ways in call.peers.items()
+    }
+    if torch and call.with_torch:
+        torch.load(case, dy, **call.options)
+        libraries[torch_peer.LIBRARY] = torch.timers(options.passes)
+    if call.beside:
+        other = CALLS[call.beside]
+        other_timer = timer(other, None, *inputs(other, shape, dtype), options.passes)
+        libraries[call.beside] = {call.beside: other_timer}
+    timers = {"ours": timer(call, None, case, dy, options.passes), "copy": copy_timer()}
+    for ways in libraries.values():
+        timers |= ways
+    times = timing.interleave(timers, options.rounds)
+    leads = {
+        library: min(times[name].over(times["ours"]).median for name in ways)
+        for library, ways in libraries.items()
+    }
+    arrays = dict(zip(PASSES, (*call.moves, sum(call.moves)), strict=True))[options.passes]
+    share_of_bytes = arrays * case["x"].nbytes / (2 * COPY_BYTES)
+    return times, leads, share_of_bytes * times.pop("copy").over(times["ours"]).median
+
+
+def report(name: str, torch: torch_peer.TorchPeer | None, options: argparse.Namespace) -> str:
+    call, rows, all_leads = CALLS[name], [], []
+    for shape, dtype in itertools.product(call.shapes, options.dtypes):
+        times, leads, share = measure(call, shape, dtype, torch, options)
+        ratios = (f"{lead:.2f}x" for lead in leads.values())
+        rows.append([f"{shape} {dtype}", *times.values(), f"{share:.0%}", *ratios])
+        all_leads.append(leads)
+    columns = {library: [each[library] for each in all_leads] for library in leads}
+    if options.passes == "both" and options.dtypes == chart.DTYPES and torch:
+        chart.save(name, columns)
+    blank = [""] * (len(times) + 1)
+    for title, summary in (("Geometric mean", statistics.geometric_mean), ("Least", min)):
+        rows.append([title, *blank, *(f"{summary(each):.2f}x" for each in columns.values())])
+    if options.passes == "both":
+        rows.append(["Target", *blank, *(call.targets.get(library, "") for library in columns)])
+    header = [name, *times, "Of a copy's bandwidth", *(f"Lead over {each}" for each in columns)]
+    return printing.table(header, rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.cpu.times", description=__doc__)
+    parser.add_argument("--calls", nargs="+", choices=CALLS, default=CALLS)
+    parser.add_argument("--passes", choices=PASSES, default="both")
+    parser.add_argument("--dtypes", nargs="+", choices=cases.DTYPES, default=chart.DTYPES)
+    parser.add_argument("--rounds", type=int, choices=range(2, 1000), metavar="N", default=9)
+    parser.add_argument("--no-torch", action="store_true")
+    options = parser.parse_args()
+    jax.config.update("jax_platforms", "cpu")
+    with contextlib.ExitStack() as stack:
+        torch, packages = None, ["jax", "flax"]
+        if not options.no_torch:
+            torch = stack.enter_context(contextlib.closing(torch_peer.TorchPeer("cpu")))
+            packages.append("torch")
+        facts = [printing.processor(), *(b.details for b in backends() if b.name == "cpu")]
+        facts += [f"{package} {importlib.metadata.version(package)}" for package in packages]
+        print(*facts, f"passes: {options.passes}", "times in ms", sep="; ")
+        for name in options.calls:
+            print(f"\n{report(name, torch, options)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
