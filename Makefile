@@ -5,9 +5,11 @@ MKDOCS ?= build
 H100 := build/h100
 NEWEST := build/newest
 OLDEST := build/oldest
+MODELS := build/models
 FLOORS := jax==0.8.1 ml_dtypes==0.5.4 equinox==0.13.0 keras==3.11.0
 # The newest JAX needs Python 3.12 or later.
 NEWEST_PYTHON ?= $(shell prefix=$$(pyenv prefix $$(pyenv latest 3 2>/dev/null) 2>/dev/null) && echo $$prefix/bin/python || echo $(PYTHON))
+QUICK_AND_VERSIONED := versioned and not (slow or release or huge or models)
 RUN := $(VENV)/bin/python -m
 NATIVE_SOURCES := pyproject.toml CMakeLists.txt $(shell find xla_ffi -type f)
 CXX_FILES = $(shell find xla_ffi tests benchmarks -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
@@ -17,8 +19,8 @@ export CXX
 export CMAKE_CXX_COMPILER_LAUNCHER ?= $(shell command -v ccache)
 
 .PHONY: demo test test-slow test-h100 test-newest test-release lint docs notebooks
-.PHONY: h100-environment newest-environment oldest-environment
-.PHONY: bench bench-memory-kept chart bench-gpu-bytes cuda-kernels
+.PHONY: h100-environment newest-environment oldest-environment models-environment
+.PHONY: bench bench-fuse bench-memory-kept chart bench-gpu-bytes cuda-kernels
 .PRECIOUS: $(VENV)/installed-%
 
 demo: $(VENV)/installed-demo  ## FILE names the text to train on.
@@ -35,12 +37,13 @@ test-h100: h100-environment  ## Compiles for an H100, with nvcc but no card.
 
 # The second run has the autodiff that JAX will make its default.
 test-newest: newest-environment
-	$(NEWEST)/bin/python -m pytest -n auto -m "versioned and not slow and not release and not huge"
+	$(NEWEST)/bin/python -m pytest -n auto -m "$(QUICK_AND_VERSIONED)"
 	JAX_REMAT3=1 JAX_CUSTOM_VJP3=1 $(NEWEST)/bin/python -m pytest -n auto -m "autodiff and not slow"
 
-test-release: $(VENV)/installed-release newest-environment oldest-environment
+test-release: $(VENV)/installed-release newest-environment oldest-environment models-environment
 	$(RUN) pytest -n auto --dist loadfile -m release $(ARGS)
-	$(OLDEST)/bin/python -m pytest -n auto -m "versioned and not slow and not release and not huge"
+	$(MODELS)/bin/python -m pytest -n auto -m models tests/fuse
+	$(OLDEST)/bin/python -m pytest -n auto -m "$(QUICK_AND_VERSIONED)"
 	$(NEWEST)/bin/python -m pytest -n auto -m "versioned and slow and not huge"
 
 lint: $(VENV)/installed-dev
@@ -61,6 +64,9 @@ bench: $(VENV)/installed-bench
 
 bench-memory-kept:  ## The same, with glibc keeping freed memory, which removes most page faults.
 	MALLOC_ARENA_MAX=1 MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=16000000000 $(MAKE) bench
+
+bench-fuse: models-environment
+	$(MODELS)/bin/python -m benchmarks.cpu.fused_models $(ARGS)
 
 chart: $(VENV)/installed-bench  ## Draws the README's chart from the last runs of those two.
 	$(RUN) benchmarks.cpu.chart
@@ -89,6 +95,11 @@ newest-environment:
 
 oldest-environment:
 	@$(MAKE) --silent $(OLDEST)/installed-test VENV=$(OLDEST) PIP_ARGS="$(PIP_ARGS) $(FLOORS)"
+
+# keras-hub's own requirements would bring TensorFlow, which only its tokenizers use.
+models-environment:
+	@$(MAKE) --silent $(MODELS)/installed-models VENV=$(MODELS)
+	@$(MODELS)/bin/python -m pip install --quiet --no-deps "keras-hub==0.32.*"
 
 $(VENV)/bin/python:
 	$(PYTHON) -m venv $(VENV)

@@ -47,6 +47,7 @@ nav:
   - Home: README.md
   - Using it:
       - docs/install.md
+      - docs/fuse.md
       - docs/layers.md
       - docs/training.md
       - docs/recipe.md
@@ -67,6 +68,7 @@ nav:
   - Working on the kernels:
       - CONTRIBUTING.md
       - docs/internals/architecture.md
+      - docs/internals/fuse.md
       - docs/internals/arithmetic.md
       - docs/internals/gpu.md
       - docs/internals/cuda.md

@@ -1,7 +1,8 @@
 """DeepNorm, `LayerNorm(alpha*x + gx)`, as a fused JAX operation.
 
-`deep_norm` ends a sublayer, and `layer_norm` and `rms_norm` are for norms with no residual sum. The
-modules `linen`, `nnx`, `equinox` and `keras` have layers, and `deepnet` has DeepNet's recipe.
+`fuse` puts the norms of any model on our kernels. `deep_norm` ends a sublayer, and `layer_norm` and
+`rms_norm` are for norms with no residual sum. The modules `linen`, `nnx`, `equinox` and `keras`
+have layers, and `deepnet` has DeepNet's recipe.
 """
 
 from jax_deepnorm import deepnet
@@ -14,6 +15,8 @@ from jax_deepnorm._api import (
     rms_norm,
 )
 from jax_deepnorm._backends import backends, export_checks
+from jax_deepnorm._call.unfused import unfused
+from jax_deepnorm._fuse import fuse
 
 __version__ = "0.1.0"
 
@@ -25,6 +28,8 @@ __all__ = [
     "deepnet",
     "dropout_mask",
     "export_checks",
+    "fuse",
     "layer_norm",
     "rms_norm",
+    "unfused",
 ]

@@ -4,7 +4,7 @@ import jax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_deepnorm import _backends
-from jax_deepnorm._call import checks, promotion, shapes, steps
+from jax_deepnorm._call import checks, promotion, shapes, steps, unfused
 from jax_deepnorm._op import dropout
 from jax_deepnorm._op.options import Norm, Options, Save
 from jax_deepnorm._op.signatures import Arrays
@@ -59,4 +59,15 @@ def call_norm(
         y_dtype=x.dtype if y_dtype is None else y_dtype,
         zero_centered_gamma=checks.flag("zero_centered_gamma", zero_centered_gamma),
     )
+    if unfused.is_unfused():
+        return _in_plain_jnp(arrays, settings)
     return call_jitted(steps.run, arrays, settings=settings)
+
+
+def _in_plain_jnp(arrays: Arrays, settings: steps.Settings) -> Arrays:
+    x, wide = arrays["x"], settings.wide
+    if settings.zero_centered_gamma and "gamma" in arrays:
+        arrays = {**arrays, "gamma": 1 + arrays["gamma"].astype(wide)}
+    found = unfused.forward(arrays, settings.options, settings.feature_ndim, wide)
+    y = meshes.split_like(found["y"].astype(settings.y_dtype), x)
+    return {"y": y, "h": meshes.like(found["h"], x)} if settings.options.return_sum else {"y": y}

@@ -4,10 +4,10 @@ import jax
 from jax.typing import ArrayLike
 
 from jax_deepnorm import _backends
-from jax_deepnorm._call import checks, operands, promotion
+from jax_deepnorm._call import checks, operands, promotion, unfused
 from jax_deepnorm._op.operation import Operation
 from jax_deepnorm._op.options import Options
-from jax_deepnorm._op.signatures import Arrays, DType, Signature
+from jax_deepnorm._op.signatures import FORWARD, Arrays, DType, Signature
 from jax_deepnorm._rules import meshes, primitives
 from jax_deepnorm._rules.caching import call_jitted
 
@@ -32,6 +32,11 @@ def call_operator(
         implementation=_backends.resolve(implementation, wide, split_rows),
         epsilon=checks.epsilon(epsilon, wide),
     )
+    if unfused.is_unfused():
+        formula = unfused.forward if signature is FORWARD else unfused.backward
+        results = formula(arrays, options, feature_ndim, wide)
+        results.pop("h", None)
+        return _like_the_arguments(results, arrays)
     return call_jitted(
         _bind, arrays, signature=signature, options=options, feature_ndim=feature_ndim, wide=wide
     )
@@ -43,6 +48,10 @@ def _bind(
     layout = operands.layout(arrays["x"], feature_ndim, options)
     complete = operands.complete(signature, arrays, layout, wide)
     results = primitives.bind(Operation.on(complete, signature, options), complete)
+    return _like_the_arguments(results, arrays)
+
+
+def _like_the_arguments(results: Arrays, arrays: Arrays) -> Arrays:
     return {
         name: meshes.like(result, arrays[_LIKE[name]]) if name in _LIKE else result
         for name, result in results.items()

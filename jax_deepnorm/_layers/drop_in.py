@@ -18,6 +18,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jax_deepnorm import _api
+from jax_deepnorm._call.unfused import is_unfused
 
 Axes = int | Sequence[int]
 _Layer = TypeVar("_Layer", bound=type)
@@ -53,10 +54,10 @@ def _is_patched(call: object, parent: type) -> bool:
 
 
 def follows_patches(method: str) -> Callable[[_Layer], _Layer]:
-    """Makes a layer run its parent's `method` while a tool, such as qwix, has replaced that.
+    """Makes a layer run its parent's `method` in `unfused()`, and while a tool has replaced that.
 
     This decorates the class and not the method, so that the check runs outside the wrapper that
-    linen puts around each method. That is where the tool's patch runs too.
+    linen puts around each method. That is where the patch of a tool such as qwix runs too.
     """
 
     def decorate(layer_class: _Layer) -> _Layer:
@@ -65,7 +66,7 @@ def follows_patches(method: str) -> Callable[[_Layer], _Layer]:
         @functools.wraps(own)
         def call(*args: object, **kwargs: object) -> object:
             inherited = getattr(parent, method)
-            if inherited is not call and _is_patched(inherited, parent):
+            if inherited is not call and (is_unfused() or _is_patched(inherited, parent)):
                 return inherited(*args, **kwargs)
             return own(*args, **kwargs)
 

@@ -193,7 +193,7 @@ def test_lists_and_numpy_values_survive_a_copy_and_an_h5_file(tmp_path):
 
 @pytest.mark.release
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 build")
-def test_tensorflow_serves_an_exported_model_alone(tmp_path):
+def test_tensorflow_serves_an_exported_model_alone_and_runs_an_unfused_call(tmp_path):
     export = """
         import sys, numpy as np
         from tests.api.test_keras import RATE, TOKENS, classifier, harness, trained
@@ -202,6 +202,14 @@ def test_tensorflow_serves_an_exported_model_alone(tmp_path):
             model.export(f"{sys.argv[1]}/{name}", verbose=False)
             y = harness.run("cpu", lambda x: model(x), TOKENS, kernels=["fwd"])
             np.savez(f"{sys.argv[1]}/{name}.npz", x=TOKENS.astype("int32"), y=y)
+    """
+    eager = """
+        import jax_deepnorm, numpy as np
+        from jax.experimental import jax2tf
+        x = np.arange(16, dtype="float32").reshape(2, 8)
+        with jax_deepnorm.unfused():
+            y = jax2tf.convert(jax_deepnorm.rms_norm)(x)
+        np.testing.assert_allclose(y, jax_deepnorm.rms_norm(x), rtol=1e-5)
     """
     serve = """
         import sys, numpy as np
@@ -217,6 +225,7 @@ def test_tensorflow_serves_an_exported_model_alone(tmp_path):
     harness.python("-m", "pip", "install", "--no-compile", "--target", packages, "tensorflow-cpu")
     harness.python(export, tmp_path, PYTHONPATH=packages)
     harness.python(serve, tmp_path, PYTHONPATH=packages)
+    harness.python(eager, PYTHONPATH=packages)
     shutil.rmtree(packages)
 
 

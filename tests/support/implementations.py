@@ -82,7 +82,7 @@ def pytest_collection_modifyitems(config, items):
     items[:] = filter(runs, items)
     for item in items:
         folder = item.path.parent.name
-        if folder in ("api", "transforms"):
+        if folder in ("api", "fuse", "transforms"):
             item.add_marker("versioned")
         if "implementation" in item.fixturenames and not everywhere:
             name = item.callspec.params["implementation"]

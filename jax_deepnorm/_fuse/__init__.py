@@ -1,0 +1,112 @@
+"""`fuse`: finds the norms that a traced program writes out in jnp, and calls ours instead."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import ParamSpec, Protocol, TypeVar, cast
+
+import numpy as np
+from jax.extend.core import ClosedJaxpr
+
+from jax_deepnorm import _backends
+from jax_deepnorm._backends import Implementation
+from jax_deepnorm._call.unfused import is_unfused
+from jax_deepnorm._fuse import rewriting, tracing
+from jax_deepnorm._fuse.report import Report
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+_Result_co = TypeVar("_Result_co", covariant=True)
+
+
+class Fused(Protocol[_P, _Result_co]):
+    """What `fuse` returns."""
+
+    def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _Result_co: ...
+
+    def report(self, *args: _P.args, **kwargs: _P.kwargs) -> Report: ...
+
+
+def fuse(fn: Callable[_P, _R], *, implementation: Implementation | None = None) -> Fused[_P, _R]:
+    """Runs `fn` with its layer norms and RMS norms on our kernels, however they are written.
+
+    ```python
+    import jax
+    import jax.numpy as jnp
+
+    import jax_deepnorm
+
+
+    @jax_deepnorm.fuse
+    def loss(scale, x):
+        y = x * jax.lax.rsqrt(jnp.mean(x**2, -1, keepdims=True) + 1e-6) * scale
+        return jnp.sin(y).sum()
+
+
+    scale, x = jnp.ones(64), jax.random.normal(jax.random.key(0), (8, 64))
+    gradient = jax.jit(jax.grad(loss))(scale, x)
+
+    found = loss.report(scale, x)
+    print(found)
+    assert found[0].fused, found[0].reason
+    ```
+
+    Each call traces `fn`, and replaces each norm that is written out in jnp with `layer_norm` or
+    `rms_norm`, together with its scale, its shift and its last cast. A formula is replaced only if
+    it is that norm in exact arithmetic, so results and gradients differ by rounding alone. They
+    keep their dtypes and shardings. Residual sums, biases and dropout stay in the model.
+
+    It looks inside `jit`, `scan`, `while_loop`, `cond`, `checkpoint` and `shard_map`, and the
+    result works under every transform. Apply it before you differentiate: `jax.grad(fuse(loss))`.
+
+    If `fn` has no norm that is ours or that became ours, the first such call gives a warning.
+
+    Args:
+        fn: Any function that JAX can trace. Its arguments and results may hold Python values and
+            nnx modules, whose state is updated as usual. As under `jax.jit`, it may not branch on
+            an array's value, or store an array anywhere but in its results and those modules.
+        implementation: The backend for the norms that it replaces, as in `deep_norm`.
+
+    Returns:
+        A function with `fn`'s arguments and results. Its method `report` takes the same arguments,
+            or `jax.ShapeDtypeStruct`s for the arrays, and only traces. As `jit` does, it traces
+            NumPy's floating-point arrays too. It returns a sequence with an entry for each norm, in
+            the program's order, which prints as a short table. An entry has `fused`, a boolean;
+            `reason`, which says why not and is otherwise empty; and `source`, its line of code.
+    """
+    if not callable(fn):
+        raise TypeError(f"fuse needs a function, such as a model's apply or a loss, got {fn!r}.")
+    _backends.resolve(implementation, np.dtype(np.float32), split_rows=False)  # Checks the name.
+    has_warned = False
+
+    @functools.wraps(fn, updated=())  # A callable model's attributes are not to be copied.
+    def fused(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        if is_unfused():
+            return fn(*args, **kwargs)
+
+        def run(program: ClosedJaxpr) -> list[object]:
+            nonlocal has_warned
+            found = rewriting.rewrite(program, implementation)
+            if not has_warned and not any(entry.fused for entry in found.entries):
+                has_warned = True
+                warnings.warn(_nothing_fused(fn, Report(found.entries)), stacklevel=5)
+            return rewriting.evaluate(program if found.changed is None else found.changed)
+
+        return cast(_R, tracing.through_a_program(tracing.Call(fn, args, kwargs), run))
+
+    def report(*args: _P.args, **kwargs: _P.kwargs) -> Report:
+        program = tracing.program_of(tracing.Call(fn, args, kwargs))
+        entries = rewriting.rewrite(program, implementation).entries
+        if is_unfused():
+            return Report(entry.left_alone(rewriting.UNFUSED) for entry in entries)
+        return Report(entries)
+
+    fused.report = report  # type: ignore[attr-defined]
+    return cast(Fused[_P, _R], fused)
+
+
+def _nothing_fused(fn: object, found: Report) -> str:
+    name = getattr(fn, "__name__", type(fn).__name__)
+    return f"jax_deepnorm.fuse changed nothing in {name}.\n{found}"

@@ -1,0 +1,53 @@
+"""Swaps some nodes of a tree, and leaves the rest alone.
+
+`jax.tree.map` will not do for a model's arguments and results: it copies every container, and sorts
+every dict.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar, cast
+
+import jax
+
+_Tree = TypeVar("_Tree")
+Rebuild = Callable[[Iterable[object]], _Tree]  # Puts new nodes in the places of those taken out.
+
+_Builder = Callable[[Iterator[object]], object]
+
+
+def take_out(
+    tree: _Tree, is_wanted: Callable[[object], bool]
+) -> tuple[list[object], Rebuild[_Tree]]:
+    """The wanted nodes, and a function that rebuilds the tree. That function keeps none of them."""
+    found: list[object] = []
+    build = _builder(tree, is_wanted, found) or _always(tree)
+    return found, lambda nodes: cast(_Tree, build(iter(nodes)))
+
+
+def _builder(
+    node: object, is_wanted: Callable[[object], bool], found: list[object]
+) -> _Builder | None:
+    """None if nothing in this node is wanted."""
+    if is_wanted(node):
+        found.append(node)
+        return next
+    children, join = _one_level(node)
+    builders = [_builder(child, is_wanted, found) for child in children]
+    if not any(builders):
+        return None
+    each = [build or _always(child) for build, child in zip(builders, children, strict=True)]
+    return lambda nodes: join([build(nodes) for build in each])
+
+
+def _always(value: object) -> _Builder:
+    return lambda _: value
+
+
+def _one_level(node: object) -> tuple[Sequence[object], Callable[[list[object]], object]]:
+    if type(node) is dict:
+        keys = list(node)
+        return list(node.values()), lambda values: dict(zip(keys, values, strict=True))
+    children, structure = jax.tree.flatten(node, is_leaf=lambda child: child is not node)
+    is_leaf = len(children) == 1 and children[0] is node
+    return [] if is_leaf else children, functools.partial(jax.tree.unflatten, structure)
