@@ -129,10 +129,10 @@ def _extended(reader: Reader, found: Match) -> Match:
         if any(each and _varies_by_row(each, longer) for each in added):
             break  # It is a gate or a residual sum, which the kernel would leave to jnp anyway.
         if not added and sum(graph.constant(atom) is None for atom in eqn.invars) > 1:
-            break  # It adds what is 0 but for its rounding, which may be the model's point.
+            break  # It adds an array that is 0 in exact arithmetic, such as a rounding error.
         is_widened = type_of(var).dtype.itemsize > type_of(found.result).dtype.itemsize
-        if added or not is_widened:
-            found = longer  # A cast to a wider type alone would only make y larger.
+        if added or not is_widened:  # Taking in a cast to a wider type would only make y larger.
+            found = longer
     return found
 
 
@@ -143,7 +143,7 @@ def _varies_by_row(parameter: Factor, found: Match) -> bool:
 
 
 def _obstacle(reader: Reader, found: Match) -> str:
-    x, y, rstd = type_of(found.x), type_of(found.result), found.norm.rstd
+    x, rstd = type_of(found.x), found.norm.rstd
     last_axes = range(min(rstd.features), x.ndim)
     if rstd.features != tuple(axis for axis in last_axes if x.shape[axis] != 1):
         return "the axes that it normalises are not the last"
@@ -154,15 +154,17 @@ def _obstacle(reader: Reader, found: Match) -> str:
         return _READ_ELSEWHERE
     if reader.graph.donated & variables(found.inputs):
         return "one of its inputs is donated, so the kernel could not read it later"
+    return "" if _keeps_its_type(found) else _OTHER_TYPE
+
+
+def _keeps_its_type(found: Match) -> bool:
+    """Our result is strongly typed, is sharded as x is, and varies wherever an input does."""
+    x, y = type_of(found.x), type_of(found.result)
     kinds = [_compat.manual_axes(type_of(atom)) for atom in found.inputs]
+    if y.weak_type or any(kind.reduced or kind.unreduced for kind in kinds):
+        return False
     varying = frozenset().union(*(kind.varying for kind in kinds))
-    is_plain = not any(kind.reduced or kind.unreduced for kind in kinds)
-    same_sharding = y.sharding.spec == x.sharding.spec
-    if y.weak_type or not (
-        is_plain and same_sharding and _compat.manual_axes(y).varying == varying
-    ):
-        return _OTHER_TYPE
-    return ""
+    return bool(y.sharding.spec == x.sharding.spec) and _compat.manual_axes(y).varying == varying
 
 
 def _statistics_are_read(reader: Reader, found: Match) -> bool:

@@ -7,15 +7,14 @@ import numpy as np
 import pytest
 
 from jax_deepnorm import dropout_mask
+from tests.numerics.ramp import DY, GAMMA, RAMP, X, assert_close
 from tests.support import forms, harness, oracle
 from tests.support.forms import FUSED, GATED, USUAL
 from tests.support.harness import check
-from tests.support.oracle import BF16, BOUNDS, F16, F32, KERNEL_DTYPES, RATE
+from tests.support.oracle import BF16, F16, F32, KERNEL_DTYPES, RATE
 
 own_kernels = pytest.mark.own_kernels
 
-X, GX, GAMMA, BETA, DY = np.float32([[0, 1, 2, 3], [0] * 4, [1] * 4, [0] * 4, [1, 0, 0, 0]])
-RAMP = {"x": X, "gx": GX, "gamma": GAMMA, "beta": BETA}
 RAMP_Y = [-1.341641, -0.447214, 0.447214, 1.341641]
 RAMP_DGX = np.array([0.134164, -0.178885, -0.044721, 0.089443])
 
@@ -24,10 +23,6 @@ def describe(options):
     if not isinstance(options, dict):
         return " ".join(map(str, options)) if isinstance(options, tuple) else options
     return " ".join(f"{name}={shape}" for name, shape in options.items())
-
-
-def assert_close(result, expected):
-    np.testing.assert_allclose(result, expected, atol=2e-6)
 
 
 ALONE = [{name: shape} for name in ("alpha", "branch_scale") for shape in ((), "G")]
@@ -89,56 +84,6 @@ def test_widths_that_fill_whole_vectors(implementation, shape, dtypes, kind, opt
 def test_16_bit_options(implementation):
     case, dy = forms.inputs((16, 1024), FUSED, BF16)
     check(implementation, case | {name: case[name].astype(BF16) for name in oracle.VECTORS}, dy)
-
-
-@pytest.mark.parametrize(
-    ("shape", "options"),
-    [((2**16 + 3, 17), FUSED), ((1301, 1024), USUAL), ((3, 2**16 + 5), FUSED)],
-    ids=describe,
-)
-@pytest.mark.slow
-def test_long_sums_shared_work_and_streamed_stores(implementation, shape, options):
-    check(implementation, *forms.inputs(shape, options))
-
-
-@pytest.mark.parametrize("features", [(5, 7), (3, 5, 7)], ids=str)
-def test_several_feature_axes(implementation, features):
-    check(implementation, *forms.inputs((3, 5, 7), features=features), feature_ndim=len(features))
-
-
-@pytest.mark.parametrize(
-    ("name", "save"),
-    [
-        ("gx", "inputs"),
-        ("gamma", "inputs"),
-        ("branch_bias", "inputs"),
-        ("alpha", "output"),
-        ("branch_scale", "output"),
-    ],
-)
-def test_the_gradient_of_one_operand(implementation, name, save):
-    check(implementation, *forms.inputs((40, 33)), only=[name], save=save)
-
-
-@pytest.mark.parametrize(
-    ("shape", "options"),
-    [((0, 8), {"save": "output"}), ((4, 0), {}), ((4, 0), {"forward_mode": True})],
-    ids=str,
-)
-def test_empty_arrays(implementation, shape, options):
-    case, dy = forms.inputs(shape)
-    function = harness.with_gradients(harness.ours(implementation, **options))
-    results = harness.run(implementation, function, case, dy, kernels=())
-    for name, result in results.items():
-        np.testing.assert_array_equal(result, 0 * case.get(name[1:], dy), strict=True)
-
-
-def test_float64():
-    with jax.enable_x64():
-        case, dy = forms.inputs((16, 64), dtype=np.float64)
-        case |= {name: case[name].astype(float) / 3 for name in ("gamma", "beta", *oracle.VECTORS)}
-        results = harness.run("xla", harness.with_gradients(harness.ours(None)), case, dy)
-    oracle.assert_case_within(results, case, dy, BOUNDS | {np.dtype(float): 1e-14})
 
 
 def test_bias_added_after_the_statistics_or_twice(implementation):

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 from jax_deepnorm import deep_norm, deep_norm_fwd
+from tests.numerics import ramp
+from tests.numerics.ramp import assert_close
 from tests.support import harness, oracle
 from tests.support.harness import MODES
 from tests.support.oracle import ALPHA, BF16, F16, F32
@@ -14,11 +16,7 @@ pytestmark = pytest.mark.versioned
 primitives = pytest.mark.primitives
 own_kernels = pytest.mark.own_kernels
 
-RAMP = oracle.Inputs(*np.float32([[0, 1, 2, 3], [0] * 4, [1] * 4, [0] * 4, [1, 0, 0, 0]]))
-
-
-def assert_close(result, expected):
-    np.testing.assert_allclose(result, expected, atol=2e-6)
+RAMP = oracle.Inputs(**ramp.RAMP, dy=ramp.DY)
 
 
 @own_kernels

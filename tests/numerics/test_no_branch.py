@@ -45,10 +45,6 @@ def test_ordinary_inputs(implementation, shape, dtype, options):
     check(implementation, *inputs(shape, dtype), **options)
 
 
-def test_several_feature_axes(implementation):
-    check(implementation, *inputs((6, 5, 7), features=(5, 7)), feature_ndim=2)
-
-
 @own_kernels
 @pytest.mark.parametrize(("dtype", "offset"), [(F32, 1e3), (F32, 1e5), (BF16, 1e2)], ids=str)
 def test_mean_far_above_the_spread(implementation, dtype, offset):
@@ -109,13 +105,6 @@ def test_the_kernels_read_no_gx_and_write_no_dgx(implementation):
 @pytest.mark.parametrize(("save", "expected"), [("inputs", "x"), ("output", "y")])
 def test_the_backward_keeps_one_activation(save, expected):
     assert harness.kept(["x", "gamma", "beta"], save=save, **ALONE) == {expected}
-
-
-@pytest.mark.parametrize("shape", [(0, 8), (3, 0)], ids=str)
-def test_empty_arrays(shape):
-    case, dy = inputs(shape)
-    results = harness.with_gradients(harness.ours(None))(case, dy)
-    assert results["y"].shape == results["dx"].shape == shape and not results["dgamma"].any()
 
 
 @own_kernels

@@ -1,22 +1,16 @@
 """The RMS norm, 1 + gamma and `return_sum`: their accuracy, and known faults."""
 
-import jax
 import numpy as np
 import pytest
 
 from jax_deepnorm import deep_norm
-from tests.support import forms, harness, oracle
+from tests.numerics.ramp import DY, GAMMA, GX, RAMP, X, assert_close
+from tests.support import forms, harness
 from tests.support.forms import FUSED, GATED, PRE_NORM, RMS, SUM, USUAL
 from tests.support.harness import MODES, SAVES, check
-from tests.support.oracle import BF16, BOUNDS, F16, F32, KERNEL_DTYPES
+from tests.support.oracle import BF16, F16, F32, KERNEL_DTYPES
 
-X, GX, GAMMA, BETA, DY = np.float32([[0, 1, 2, 3], [0] * 4, [1] * 4, [0] * 4, [1, 0, 0, 0]])
-RAMP = {"x": X, "gx": GX, "gamma": GAMMA, "beta": BETA}
 EXACT = {"alpha": 2, "epsilon": 0}
-
-
-def assert_close(result, expected):
-    np.testing.assert_allclose(result, expected, atol=2e-6)
 
 
 def with_dh(case, dy):
@@ -63,31 +57,6 @@ def test_a_pre_norm_step(implementation, dtypes):
     check(implementation, *with_dh(case, dy), **PRE_NORM)
 
 
-@pytest.mark.parametrize(
-    ("shape", "options"),
-    [
-        ((2**16 + 3, 17), RMS),
-        ((1301, 1024), PRE_NORM),
-        ((3, 2**16 + 5), RMS),
-        ((3, 2**16 + 5), PRE_NORM),
-    ],
-    ids=str,
-)
-@pytest.mark.slow
-def test_long_sums_shared_work_and_streamed_stores(implementation, shape, options):
-    case, dy = forms.inputs(shape, {})
-    check(implementation, case, forms.cotangents(dy, **options), **options)
-
-
-def test_several_feature_axes(implementation):
-    check(implementation, *with_dh(*forms.inputs((3, 5, 7), features=(5, 7))), **RMS, **SUM)
-
-
-@pytest.mark.parametrize("name", ["x", "gx", "alpha", "branch_scale"])
-def test_the_gradient_of_one_operand(implementation, name):
-    check(implementation, *with_dh(*forms.inputs((40, 33))), only=[name], **SUM)
-
-
 @pytest.mark.parametrize("used", [0, 1], ids=["y", "h"])
 def test_only_one_output_is_used(implementation, used):
     def transform(norm):
@@ -97,28 +66,6 @@ def test_only_one_output_is_used(implementation, used):
     results = harness.run(implementation, transform(harness.ours(implementation, **SUM)), case, dy)
     references = transform(lambda **case: harness.plain(**case, **SUM))(case, dy)
     harness.assert_close(results, references, max(harness.bounds(implementation)[F32], 1e-5))
-
-
-@pytest.mark.parametrize("shape", [(0, 8), (4, 0)], ids=str)
-def test_empty_arrays(implementation, shape):
-    case, dy = forms.inputs(shape)
-    function = harness.with_gradients(harness.ours(implementation, **RMS, **SUM))
-    results = harness.run(implementation, function, case, (dy, dy), kernels=())
-    for name, result in results.items():
-        np.testing.assert_array_equal(result, 0 * case.get(name[1:], dy), strict=True)
-
-
-@pytest.mark.parametrize("dtype", [np.float64, F32])
-def test_float64(dtype):
-    """Beside a float64 branch, a float32 h is rounded too."""
-    options = RMS | SUM | {"zero_centered_gamma": True}
-    with jax.enable_x64():
-        case, dy = with_dh(*forms.inputs((16, 64), USUAL, dtype, np.float64))
-        case["gamma"] = case["gamma"].astype(float) / 3
-        results = harness.run(
-            "xla", harness.with_gradients(harness.ours(None, **options)), case, dy
-        )
-    oracle.assert_case_within(results, case, dy, BOUNDS | {np.dtype(float): 1e-14}, **options)
 
 
 @MODES

@@ -71,6 +71,7 @@ _ONE_PLUS_GAMMA, _LAST_AXIS = {"zero_centered_gamma": True}, {"feature_ndim": 1}
 WORDS = {
     "bare": ({}, {}),
     "alone": ({}, {}),  # It has no gx.
+    "dropout": (USUAL, {}),
     "extras": (FUSED, {}),
     "gated": (GATED, {}),
     "adaLN": (ADA_LN | {"dropout_key": ()}, _LAST_AXIS | SUM | _ONE_PLUS_GAMMA),
