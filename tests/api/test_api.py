@@ -9,7 +9,7 @@ import pytest
 
 import jax_deepnorm
 from jax_deepnorm import backends, deep_norm, deep_norm_fwd, deep_norm_grad
-from tests.support import harness, instruction_sets, oracle
+from tests.support import harness, oracle, processor
 from tests.support.implementations import on
 
 pytestmark = pytest.mark.quick_compile
@@ -217,7 +217,7 @@ def test_backends():
     xla, cpu, cuda, ascend = backends()
     assert [b.name for b in (xla, cpu, cuda, ascend)] == ["xla", "cpu", "cuda", "ascend"]
     assert xla.available and cpu.available
-    assert cpu.details == f"{instruction_sets.runnable()[0]} kernels"
+    assert cpu.details == f"{processor.runnable()[0]} kernels"
     assert cuda == ("cuda", False, "JAX has no cuda device")
 
 

@@ -8,7 +8,7 @@ import sys
 import jax
 import pytest
 
-from tests.support import forms, harness, instruction_sets, oracle
+from tests.support import forms, harness, oracle, processor
 from tests.support.forms import FUSED, GATED, PRE_NORM, SUM, USUAL
 from tests.support.harness import SAVES
 from tests.support.oracle import BF16, F32
@@ -45,7 +45,7 @@ def test_the_same_bits_on_every_run_and_for_any_number_of_threads():
 def test_each_instruction_set_passes_the_tests_of_numbers(instruction_set):
     forced = {"JAX_DEEPNORM_CPU_ISA": instruction_set}
     assert f" {instruction_set} kernels" in harness.python("-m", "jax_deepnorm", **forced)
-    if instruction_set != instruction_sets.runnable()[0]:  # The quick tests run that one.
+    if instruction_set != processor.runnable()[0]:  # The quick tests run that one.
         tests = "tests/numerics", "tests/backends/test_sweeps.py"
         assert " passed" in harness.python("-m", "pytest", "--implementation=cpu", *tests, **forced)
 

@@ -7,7 +7,7 @@ import platform
 import pytest
 
 from tests.backends.test_sweeps import CPU_PROBLEMS, OTHER_FORMS, in_turn
-from tests.support import driver, instruction_sets, oracle, stand_ins
+from tests.support import driver, oracle, processor, stand_ins
 from tests.support.builds import build, require
 from tests.support.forms import ALONE, FUSED, RMS, SUM, USUAL
 from tests.support.oracle import BF16, F16, F32, KERNEL_DTYPES
@@ -27,12 +27,9 @@ def check_cpu(*command, isa, **environment):
 @pytest.mark.parametrize(
     ("variant", "isa"),
     [
-        *(("address", isa) for isa in instruction_sets.runnable()),
+        *(("address", isa) for isa in processor.runnable()),
         ("thread", "baseline"),
-        *(
-            pytest.param("clang", isa, marks=pytest.mark.release)
-            for isa in instruction_sets.runnable()
-        ),
+        *(pytest.param("clang", isa, marks=pytest.mark.release) for isa in processor.runnable()),
     ],
 )
 def test_cpu(variant, isa):

@@ -12,7 +12,7 @@ import filelock
 import jax
 import pytest
 
-from tests.support import instruction_sets
+from tests.support import processor
 
 ROOT = pathlib.Path(__file__).parents[2]
 
@@ -23,7 +23,7 @@ VARIANTS = {
     # With sanitizers, optimising the kernels takes far longer than running them.
     "address": {
         "CMAKE_CXX_FLAGS": "-O0 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all",
-        "COMPILES_AVX512": "avx512" in instruction_sets.runnable(),
+        "COMPILES_AVX512": "avx512" in processor.runnable(),
     },
     "thread": {"CMAKE_CXX_FLAGS": "-O0 -g1 -fsanitize=thread", "TARGETS_X86_64": "OFF"},
     "clang": {"CMAKE_CXX_FLAGS": "-O2", "CMAKE_CXX_COMPILER": "clang++"},
