@@ -81,21 +81,19 @@ def assert_kernels(implementation, program_text, expected=BOTH):
     assert _kernels(program_text) == {f"{implementation}_{name}" for name in names}
 
 
-def jit(function, on_a_stand_in=False, **options):
+def jit(function, **options):
     """`jax.jit` for a whole program.
 
-    XLA's older CPU emitters compile twice as quickly. They serve where it does not matter how the
-    CPU rounds: in a test marked `quick_compile`, and where the CPU only poses as another platform.
+    XLA's older CPU emitters compile twice as quickly, but their arithmetic differs at the edges of
+    float32's range. So only a test that is marked `quick_compile` gets them.
     """
-    is_quick = on_a_stand_in or jax.config.values["jax_disable_most_optimizations"]
-    if is_quick and jax.__version_info__ < (0, 11):
+    if jax.config.values["jax_disable_most_optimizations"] and jax.__version_info__ < (0, 11):
         options["compiler_options"] = {"xla_cpu_use_fusion_emitters": False}
     return jax.jit(function, **options)
 
 
 def compile_with(implementation, function, *args, kernels=BOTH, **jit_options):
-    is_posing = implementation not in ("cpu", "xla", "ascend")
-    lowered = jit(function, on_a_stand_in=is_posing, **jit_options).lower(*args)
+    lowered = jit(function, **jit_options).lower(*args)
     compiled = lowered.compile()
     assert_kernels(implementation, compiled.as_text(), kernels)
     split = any(np.ndim(a) > 1 and splits_rows(jax.typeof(a), 1) for a in jax.tree.leaves(args))
