@@ -14,7 +14,8 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_deepnorm._op import dropout
 from jax_deepnorm._op.signatures import DType
 
-DTYPES = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64)))
+KERNEL_DTYPES = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16)))
+DTYPES = (*KERNEL_DTYPES, np.dtype(np.float64))
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")

@@ -65,9 +65,7 @@ def call_norm(
 
 
 def _in_plain_jnp(arrays: Arrays, settings: steps.Settings) -> Arrays:
-    x, wide = arrays["x"], settings.wide
-    if settings.zero_centered_gamma and "gamma" in arrays:
-        arrays = {**arrays, "gamma": 1 + arrays["gamma"].astype(wide)}
-    found = unfused.forward(arrays, settings.options, settings.feature_ndim, wide)
+    x, arrays = arrays["x"], steps.with_plain_gamma(arrays, settings)
+    found = unfused.forward(arrays, settings.options, settings.feature_ndim, settings.wide)
     y = meshes.split_like(found["y"].astype(settings.y_dtype), x)
     return {"y": y, "h": meshes.like(found["h"], x)} if settings.options.return_sum else {"y": y}

@@ -37,7 +37,7 @@ def run(arrays: Arrays, settings: Settings) -> Arrays:
     """Returns y, and h too with `return_sum`."""
     x = arrays["x"]
     layout = operands.layout(x, settings.feature_ndim, settings.options)
-    arrays = _with_gamma_and_row_keys(arrays, settings, layout)
+    arrays = _with_row_keys(with_plain_gamma(arrays, settings), layout)
     in_jnp = {name: arrays[name] for name in _left_to_jnp(arrays, layout)}
     fused: Arrays = {name: array for name, array in arrays.items() if name not in in_jnp}
     after: Arrays = {name: in_jnp[name] for name in ("gamma", "beta") if name in in_jnp}
@@ -53,11 +53,16 @@ def run(arrays: Arrays, settings: Settings) -> Arrays:
     return {"y": y, "h": meshes.like(h, x)}
 
 
-def _with_gamma_and_row_keys(arrays: Arrays, settings: Settings, layout: meshes.Layout) -> Arrays:
-    """Adds 1 to a zero-centred gamma, and turns dropout's key into a key for each row."""
+def with_plain_gamma(arrays: Arrays, settings: Settings) -> Arrays:
+    """Adds 1 to a zero-centred gamma."""
+    if settings.zero_centered_gamma and "gamma" in arrays:
+        return {**arrays, "gamma": 1 + arrays["gamma"].astype(settings.wide)}
+    return arrays
+
+
+def _with_row_keys(arrays: Arrays, layout: meshes.Layout) -> Arrays:
+    """Turns dropout's key into a key for each row."""
     found = dict(arrays)
-    if settings.zero_centered_gamma and "gamma" in found:
-        found["gamma"] = 1 + found["gamma"].astype(settings.wide)
     if "dropout_key" in found:
         found["row_key"] = operands.row_keys(found.pop("dropout_key"), layout)
     return found

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn, Literal, Var
 
+from jax_deepnorm._call.checks import KERNEL_DTYPES
 from jax_deepnorm._fuse.graph import IDENTITIES, KNOWN, ROOTS, Atom, Graph, type_of
-from jax_deepnorm._fuse.reading import DTYPES
 
 _MOST_STEPS = 48  # Of one walk.
 _CASTS = IDENTITIES | {"convert_element_type"}
@@ -115,9 +115,10 @@ def _inputs(graph: Graph, squared: Atom) -> list[Var]:
         difference = graph.producer(stages[0][-1])
         if difference is None or difference.primitive.name not in ("sub", "add"):
             break
-        whole = [atom for atom in difference.invars if _is_whole(graph, atom, squared)]
         if difference.primitive.name == "sub":
             whole = difference.invars[:1]
+        else:
+            whole = [atom for atom in difference.invars if _is_whole(graph, atom, squared)]
         if len(whole) != 1:  # It is the model's residual sum.
             break
         stages.insert(0, _casts(graph, whole[0]))
@@ -128,13 +129,13 @@ def _inputs(graph: Graph, squared: Atom) -> list[Var]:
 
 def _casts(graph: Graph, atom: Atom) -> list[Var]:
     """The array, the one that it was cast from, and so on."""
-    if isinstance(atom, Literal) or type_of(atom).dtype not in DTYPES:
+    if isinstance(atom, Literal) or type_of(atom).dtype not in KERNEL_DTYPES:
         return []
     steps = [] if (eqn := graph.producer(atom)) is None else _upstream(graph, eqn, _CASTS)
     found = [atom]
     for step in itertools.takewhile(lambda step: step.primitive.name in _CASTS, steps):
         (source,) = step.invars
-        if isinstance(source, Literal) or type_of(source).dtype not in DTYPES:
+        if isinstance(source, Literal) or type_of(source).dtype not in KERNEL_DTYPES:
             break
         found.append(source)
     return found

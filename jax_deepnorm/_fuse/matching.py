@@ -10,11 +10,12 @@ from jax.extend.core import JaxprEqn, Var
 
 from jax_deepnorm import _api, _compat
 from jax_deepnorm._backends import Implementation
+from jax_deepnorm._call.checks import KERNEL_DTYPES
 from jax_deepnorm._fuse import algebra, candidates
 from jax_deepnorm._fuse.algebra import Factor, Kind
 from jax_deepnorm._fuse.candidates import Candidate
 from jax_deepnorm._fuse.graph import Atom, Graph, type_of, variables
-from jax_deepnorm._fuse.reading import DTYPES, Reader
+from jax_deepnorm._fuse.reading import Reader
 
 _NOT_EXACT = "its formula is not exactly a layer norm or an RMS norm"
 _OTHER_TYPE = "its result is weakly typed, or is not sharded as its input is"
@@ -70,7 +71,7 @@ def _along(axes: algebra.Axes, parameter: Array, ndim: int) -> Array:
 def match(graph: Graph, candidate: Candidate) -> tuple[Match | None, str]:
     """The norm, if it is one, and the reason for leaving it alone, if there is one."""
     dtype = type_of(candidate.root.outvars[0]).dtype
-    if dtype not in DTYPES or type_of(candidate.summed).dtype not in DTYPES:
+    if dtype not in KERNEL_DTYPES or type_of(candidate.summed).dtype not in KERNEL_DTYPES:
         return None, "the kernels take only float32, bfloat16 and float16"
     if not candidate.width:
         return None, "its width is symbolic or 0"

@@ -8,16 +8,13 @@ import math
 from collections.abc import Callable, Mapping
 from fractions import Fraction
 
-import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var
 
+from jax_deepnorm._call.checks import KERNEL_DTYPES
 from jax_deepnorm._fuse import algebra
 from jax_deepnorm._fuse.algebra import ONE, Factor, Kind, Polynomial
 from jax_deepnorm._fuse.graph import IDENTITIES, MOVES, Atom, Graph, type_of
-
-# A cast between two of these only rounds.
-DTYPES = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16)))
 
 # No norm needs more than these, and they keep the work for each norm bounded.
 _MOST_TERMS, _MOST_POWER, _MOST_DEPTH, _MOST_VALUES = 8, 2, 48, 256
@@ -59,8 +56,11 @@ class Reader:
             return self.read(cases[which.item()], depth + 1) if which.item() in cases else None
         if name not in _RULES:
             return None
+        # A cast between two of the kernels' dtypes only rounds. Any other may do more.
         arrays = [atom for atom in eqn.invars if self.graph.constant(atom) is None]
-        if not arrays or not all(type_of(atom).dtype in DTYPES for atom in (*arrays, result)):
+        if not arrays or not all(
+            type_of(atom).dtype in KERNEL_DTYPES for atom in (*arrays, result)
+        ):
             return None
         # A scale is read through steps that keep its values, so that the kernel gets it small.
         keeps_values = name in IDENTITIES | MOVES or (

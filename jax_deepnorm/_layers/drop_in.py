@@ -18,12 +18,11 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jax_deepnorm import _api
+from jax_deepnorm._call.checks import KERNEL_DTYPES
 from jax_deepnorm._call.unfused import is_unfused
 
 Axes = int | Sequence[int]
 _Layer = TypeVar("_Layer", bound=type)
-
-_KERNEL_DTYPES = jnp.float32, jnp.bfloat16, jnp.float16
 
 # The arguments of Flax's layers that our kernels honour. `use_fast_variance` is among them because
 # either value is satisfied: our variance is both fast and accurate.
@@ -113,7 +112,7 @@ def fused_ndim(x: object, axes: Axes, epsilon: object, *others: Array | DTypeLik
     usual = epsilon == 0 or float(limits.tiny) <= float(epsilon) <= float(limits.max)
     found = sorted(positive(axes, x.ndim))
     last = found == list(range(x.ndim))[-len(found) :]
-    if last and usual and all(dtype in _KERNEL_DTYPES for dtype in dtypes):
+    if last and usual and all(dtype in KERNEL_DTYPES for dtype in dtypes):
         return len(found)
     return 0
 
@@ -148,7 +147,7 @@ def normalise(
         feature_ndim=feature_ndim,
         forward_mode=True,
     )
-    if all(each.dtype in _KERNEL_DTYPES for each in given):
+    if all(each.dtype in KERNEL_DTYPES for each in given):
         return function(x, *parameters, dtype=dtype)
     # A linen layer is handed whatever a checkpoint holds: integers, float64 or complex numbers.
     y, (scale, bias) = function(x, dtype=jnp.float32), parameters

@@ -40,8 +40,8 @@ def check(implementation, arrays, norm, kept, dtypes):
     dy = forms.cotangents(dy, h_dtype=dtype, **form.options)
     results = harness.gradients(implementation, case, dy, **form.options)
     bounds = harness.bounds(implementation, by_grad=True)
-    if kept == "output":  # n inherits y's rounding, as in tests/numerics/test_save_output.py.
-        bounds = dict.fromkeys([F32, dtype], 2 * bounds[dtype]) | {BF16: 2 * bounds[BF16]}
+    if kept == "output" and dtype != F32:  # n inherits y's rounding, as in test_save_output.py.
+        bounds = dict.fromkeys([F32, dtype], 2 * bounds[dtype])
     oracle.assert_case_within(results, case, dy, bounds, **form.options)
 
 
