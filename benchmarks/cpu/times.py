@@ -1,12 +1,9 @@
 """Times each call of benchmarks/cpu/calls.py beside its peers: python -m benchmarks.cpu.times"""
 
 import argparse
-import concurrent.futures
 import contextlib
-import functools
 import importlib.metadata
 import itertools
-import os
 import statistics
 
 import jax
@@ -21,7 +18,7 @@ from jax_deepnorm._trial import timing
 from tests.support import forms, harness, oracle
 
 PASSES = "forward", "backward", "both"
-COPY_BYTES = 2**29  # Read, and then as many written.
+SHARE_TARGET = "1x on large shapes, with memory kept"
 
 
 def inputs(call: Call, shape: tuple[int, ...], dtype: str) -> tuple[cases.Case, object]:
@@ -52,15 +49,15 @@ def timer(call: Call, peer: Norm | None, case: cases.Case, dy: object, passes: s
     return contenders.jitted_timer("cpu", lambda vjp, dy: vjp(dy), vjp, args[1])
 
 
-@functools.cache
-def copy_timer() -> timing.Timer:
-    """On all cores, into memory that has already been touched."""
-    source = np.random.default_rng(0).integers(2**32, size=COPY_BYTES // 4, dtype=np.uint32)
-    cores = os.cpu_count() or 1
-    pool = concurrent.futures.ThreadPoolExecutor(cores)
-    # One allocation, so that both lie alike within their pages: otherwise memcpy's speed can halve.
-    parts = [np.array_split(half, cores) for half in np.stack([source, source])]
-    return timing.timer(lambda: list(pool.map(np.copyto, *parts)))
+def add_timer(x: np.ndarray) -> timing.Timer:
+    """A jitted `a + b`, which shows how fast XLA can move arrays like x."""
+    return contenders.jitted_timer("cpu", lambda a, b: a + b, *jax.device_put((x, x.copy())))
+
+
+def share_of_add(call: Call, passes: str, ours: timing.Timing, add: timing.Timing) -> float:
+    """The rate at which we move a call's bytes, over that of `a + b`, which moves three arrays."""
+    arrays = dict(zip(PASSES, (*call.moves, sum(call.moves)), strict=True))[passes]
+    return arrays / 3 * add.over(ours).median
 
 
 def measure(
@@ -70,7 +67,7 @@ def measure(
     torch: torch_peer.TorchPeer | None,
     options: argparse.Namespace,
 ) -> tuple[dict[str, timing.Timing], dict[str, float], float]:
-    """Each contender's time, our lead over each library, and our share of a copy's bandwidth."""
+    """Each contender's time, our lead over each library, and our share of `a + b`."""
     case, dy = inputs(call, shape, dtype)
     libraries = {
         library: {name: timer(call, peer, case, dy, options.passes) for name, peer in ways.items()}
@@ -83,7 +80,7 @@ def measure(
         other = CALLS[call.beside]
         other_timer = timer(other, None, *inputs(other, shape, dtype), options.passes)
         libraries[call.beside] = {call.beside: other_timer}
-    timers = {"ours": timer(call, None, case, dy, options.passes), "copy": copy_timer()}
+    timers = {"ours": timer(call, None, case, dy, options.passes), "add": add_timer(case["x"])}
     for ways in libraries.values():
         timers |= ways
     times = timing.interleave(timers, options.rounds)
@@ -91,36 +88,47 @@ def measure(
         library: min(times[name].over(times["ours"]).median for name in ways)
         for library, ways in libraries.items()
     }
-    arrays = dict(zip(PASSES, (*call.moves, sum(call.moves)), strict=True))[options.passes]
-    share_of_bytes = arrays * case["x"].nbytes / (2 * COPY_BYTES)
-    return times, leads, share_of_bytes * times.pop("copy").over(times["ours"]).median
+    add = times.pop("add")
+    return times, leads, share_of_add(call, options.passes, times["ours"], add)
 
 
 def report(name: str, torch: torch_peer.TorchPeer | None, options: argparse.Namespace) -> str:
-    call, rows, all_leads = CALLS[name], [], []
-    for shape, dtype in itertools.product(call.shapes, options.dtypes):
+    call, rows, all_leads, shares = CALLS[name], [], [], []
+    for shape, dtype in itertools.product(options.shapes or call.shapes, options.dtypes):
         times, leads, share = measure(call, shape, dtype, torch, options)
-        ratios = (f"{lead:.2f}x" for lead in leads.values())
-        rows.append([f"{shape} {dtype}", *times.values(), f"{share:.0%}", *ratios])
+        ratios = (f"{ratio:.2f}x" for ratio in (share, *leads.values()))
+        rows.append([f"{shape} {dtype}", *times.values(), *ratios])
         all_leads.append(leads)
+        shares.append(share)
     columns = {library: [each[library] for each in all_leads] for library in leads}
-    if options.passes == "both" and options.dtypes == chart.DTYPES and torch:
+    if options.passes == "both" and options.dtypes == chart.DTYPES and torch and not options.shapes:
         chart.save(name, columns)
-    blank = [""] * (len(times) + 1)
+    blank = [""] * len(times)
     for title, summary in (("Geometric mean", statistics.geometric_mean), ("Least", min)):
-        rows.append([title, *blank, *(f"{summary(each):.2f}x" for each in columns.values())])
+        summaries = (f"{summary(each):.2f}x" for each in (shares, *columns.values()))
+        rows.append([title, *blank, *summaries])
     if options.passes == "both":
-        rows.append(["Target", *blank, *(call.targets.get(library, "") for library in columns)])
-    header = [name, *times, "Of a copy's bandwidth", *(f"Lead over {each}" for each in columns)]
+        targets = (call.targets.get(library, "") for library in columns)
+        rows.append(["Target", *blank, SHARE_TARGET, *targets])
+    header = [name, *times, "Share of a + b", *(f"Lead over {each}" for each in columns)]
     return printing.table(header, rows)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.cpu.times", description=__doc__)
+def parser_of_cases(program: str, description: str | None) -> argparse.ArgumentParser:
+    def shape(text: str) -> tuple[int, ...]:
+        return tuple(map(int, text.split("x")))
+
+    parser = argparse.ArgumentParser(prog=f"python -m {program}", description=description)
     parser.add_argument("--calls", nargs="+", choices=CALLS, default=CALLS)
-    parser.add_argument("--passes", choices=PASSES, default="both")
+    parser.add_argument("--shapes", nargs="+", type=shape, help="such as 640x192")
     parser.add_argument("--dtypes", nargs="+", choices=cases.DTYPES, default=chart.DTYPES)
     parser.add_argument("--rounds", type=int, choices=range(2, 1000), metavar="N", default=9)
+    return parser
+
+
+def main() -> None:
+    parser = parser_of_cases("benchmarks.cpu.times", __doc__)
+    parser.add_argument("--passes", choices=PASSES, default="both")
     parser.add_argument("--no-torch", action="store_true")
     options = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")

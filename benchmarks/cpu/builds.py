@@ -1,0 +1,82 @@
+"""Times the installed CPU kernels beside another build, from another commit or compiler."""
+
+import importlib.util
+import itertools
+import pathlib
+import statistics
+from unittest import mock
+
+import jax
+
+from benchmarks import printing
+from benchmarks.cpu import times
+from benchmarks.cpu.calls import CALLS, Call
+from jax_deepnorm._ffi import custom_call, modules
+from jax_deepnorm._trial import timing
+
+OTHER = "other"  # In the place of a backend's name.
+
+
+def register_other(path: pathlib.Path) -> None:
+    spec = importlib.util.spec_from_file_location(f"{OTHER}.{modules.NATIVE.name}", path)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    for target, capsule in module.cpu.items():
+        jax.ffi.register_ffi_target(modules.target_name(OTHER, target), capsule)
+
+
+def other_timer(call: Call, *args: object) -> timing.Timer:
+    def target_name(_: str, target: str) -> str:
+        return modules.target_name(OTHER, target)
+
+    with mock.patch.object(custom_call, "target_name", side_effect=target_name) as named:
+        timer = times.timer(call, None, *args)
+        named.reset_mock()
+        timer(1)
+    assert named.called, "JAX reused a program that calls the installed kernels"
+    return timer
+
+
+def compare(
+    call: Call, shape: tuple[int, ...], dtype: str, passes: str, rounds: int
+) -> list[float]:
+    """The other build's share of `a + b`, the installed one's, and its time over the other's."""
+    case, dy = times.inputs(call, shape, dtype)
+    timers = {
+        "installed": times.timer(call, None, case, dy, passes),
+        OTHER: other_timer(call, case, dy, passes),
+        "add": times.add_timer(case["x"]),
+    }
+    installed, other, add = timing.interleave(timers, rounds, seconds=0.015).values()
+    shares = (times.share_of_add(call, passes, each, add) for each in (other, installed))
+    return [*shares, installed.over(other).median]
+
+
+def main() -> None:
+    parser = times.parser_of_cases("benchmarks.cpu.builds", __doc__)
+    parser.add_argument("other", type=pathlib.Path, help="its file _jax_deepnorm_native.*")
+    parser.add_argument("--passes", nargs="+", choices=times.PASSES, default=times.PASSES[:2])
+    options = parser.parse_args()
+    jax.config.update("jax_platforms", "cpu")
+    register_other(options.other)
+    print(printing.processor())
+    for name, passes in itertools.product(options.calls, options.passes):
+        call = CALLS[name]
+        found = {
+            f"{shape} {dtype}": compare(call, shape, dtype, passes, options.rounds)
+            for shape, dtype in itertools.product(options.shapes or call.shapes, options.dtypes)
+        }
+        columns = zip(*found.values(), strict=True)
+        found["Geometric mean"] = list(map(statistics.geometric_mean, columns))
+        header = [
+            f"{name}, {passes}",
+            "Other's share of a + b",
+            "Installed one's",
+            "Time over other's",
+        ]
+        rows = [[title, *(f"{ratio:.2f}" for ratio in row)] for title, row in found.items()]
+        print(f"\n{printing.table(header, rows)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
