@@ -6,6 +6,7 @@ import os
 import sys
 
 import jax
+import numpy as np
 import pytest
 
 from tests.support import forms, harness, oracle, processor
@@ -48,6 +49,20 @@ def test_each_instruction_set_passes_the_tests_of_numbers(instruction_set):
     if instruction_set != processor.runnable()[0]:  # The quick tests run that one.
         tests = "tests/numerics", "tests/backends/test_sweeps.py"
         assert " passed" in harness.python("-m", "pytest", "--implementation=cpu", *tests, **forced)
+
+
+@pytest.mark.parametrize("has_branch", [True, False])
+@pytest.mark.parametrize("width", [100, 300, 2080])
+def test_rows_that_are_summed_once_beside_rows_that_are_summed_twice(width, has_branch):
+    """A row is summed again if its mean is above its deviation, whatever its neighbours are."""
+    case, dy = forms.inputs((64, width), {}, has_branch=has_branch)
+    deviation = np.hypot(oracle.ALPHA, 1) / oracle.ALPHA if has_branch else 1  # In x's units.
+    means = np.resize(np.float32([0, 0.9, -1.1, 0.5, 3, -0.97, 1.03]), (64, 1))
+    case["x"] += np.float32(deviation) * means
+    y = harness.check("cpu", case, dy)["y"]
+    order = np.argsort(abs(means[:, 0]))
+    moved = {name: array[order] if array.ndim == 2 else array for name, array in case.items()}
+    np.testing.assert_array_equal(harness.check("cpu", moved, dy[order])["y"], y[order])
 
 
 @linux

@@ -37,7 +37,7 @@ CPU_PROBLEMS = [
     *((shape, dtypes, {}, {}) for shape in CPU_SHAPES for dtypes in KERNEL_DTYPES),
     ((2, 601, 515), (F32, F16), {}, {}),  # Several slices for each group.
     ((300, 2, 1000), (BF16, BF16), {}, {}),  # Several groups for each task.
-    ((1, 1301, 1024), (F32, BF16), {}, {}),  # Streamed, unless misaligned.
+    ((1, 641, 2080), (F32, BF16), {}, {}),  # Streamed in strips, unless misaligned.
     ((2, 9, 70001), (BF16, BF16), {}, {}),  # Shared by columns, and streamed.
     *in_turn(CPU_SHAPES, USUAL, {}),
     *in_turn(CPU_SHAPES[::-1], FUSED, {}),
@@ -46,7 +46,10 @@ CPU_PROBLEMS = [
     *in_turn(CPU_SHAPES[3::-1], {}, RMS),
     ((1, 40, 64), (BF16, BF16), {"dropout_key": ()}, {}),  # The mask runs past a full tile.
     ((2, 601, 515), (F32, F16), FUSED, {}),
-    ((1, 1301, 1023), (F32, BF16), USUAL, SUM),  # Streamed between ragged ends.
+    ((1, 650, 2047), (F32, BF16), USUAL, SUM),  # Streamed between ragged ends.
+    ((1, 5, 2080), (F32, F32), FUSED, SUM),  # Written in strips, the last of which is shorter.
+    ((1, 5, 2080), (BF16, BF16), USUAL, {}),
+    ((1, 5, 2080), (BF16, BF16), {}, ALONE),
     ((1, 2, 17001), (F32, F32), {}, RMS),  # Shared by columns.
     *OTHER_FORMS,
     ((1, 2, 17001), (F32, F32), {}, ALONE | {"y_dtype": BF16}),

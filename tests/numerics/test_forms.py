@@ -26,7 +26,7 @@ def check(implementation, words, shape, features=None, **more):
     [
         ("extras", (2**16 + 3, 17)),
         ("rms", (2**16 + 3, 17)),
-        ("dropout", (1301, 1024)),
+        ("dropout", (641, 2080)),
         ("pre-norm", (1301, 1024)),
         *((form, (3, 2**16 + 5)) for form in ("extras", "rms", "pre-norm")),
     ],

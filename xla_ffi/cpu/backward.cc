@@ -5,6 +5,11 @@
 namespace deepnorm::cpu::DEEPNORM_ISA {
 namespace {
 
+// h's gradient through the norm is (t - offset + n*slope)*factor.
+struct RowTerms {
+  float offset, slope, factor;
+};
+
 struct Scratch {
   Scratch(const Backward& call, float* memory)
       : masks(memory),
@@ -14,169 +19,204 @@ struct Scratch {
         totals(reinterpret_cast<double*>(t + LineFloats(call.width))) {}
   float *masks, *inverse_gamma, *n, *t;
   double* totals;
-  struct {
-    float offset, slope, factor;
-  } rows[kMaxTileRows];  // h's gradient is (t - offset + n*slope)*factor.
+  Sums along;  // Of t and t*n, in the strips of a row that have been read.
+  RowTerms terms[kMaxTileRows];
 };
 
-// Leaves n, t and their means in scratch, and adds to dbeta and dgamma. source(r) gives a row's n.
-template <class Y, bool kBothSums = false, class Source>
-DEEPNORM_PASS void SumRows(const Backward& call, Tile tile, Source source, Scratch& scratch,
-                           const ColumnSums& sums) {
+// Which of dbeta and dgamma are wanted. Knowing spares the loop two branches for each vector.
+enum class Wanted { kBoth, kDgamma, kAny };
+
+// Leaves n, t and the rows' terms in scratch, and adds to dbeta and dgamma.
+template <class Y, Wanted kWanted = Wanted::kAny, class Source>
+DEEPNORM_PASS void SumRows(const Backward& __restrict call, const Tile& __restrict tile,
+                           Source source, Scratch& __restrict scratch, const ColumnSums& sums) {
   const int64_t width = call.width;
   const double per_element = 1.0 / width;
   const float* gamma = Row<float>(call.gamma, tile.group, width);
-  float *dbeta = sums.to[kDbeta], *dgamma = sums.to[kDgamma];
-  if (kBothSums && !(dbeta && dgamma)) __builtin_unreachable();  // Spares the loop two branches.
+  float *dbeta = kWanted == Wanted::kDgamma ? nullptr : sums.to[kDbeta], *dgamma = sums.to[kDgamma];
+  if (kWanted == Wanted::kBoth && !dbeta) __builtin_unreachable();
+  if (kWanted != Wanted::kAny && !dgamma) __builtin_unreachable();
   const NextTile<Y> next(call, call.dy, tile);
   for (int64_t r = 0; r < tile.count; ++r) {
     const Y* dy_row = Row<Y>(call.dy, tile.first + r, width);
-    const auto normalised = source(r);
+    const auto normalised = source(call, tile, r);
     float *n_row = scratch.n + r * tile.stride, *t_row = scratch.t + r * tile.stride;
-    const Sums along = SumAlongRow(
-        width, next.Prefetcher(r), [=](int64_t i, auto lanes, Floats& sum_t, Floats& sum_tn) {
-          const Floats n = ZeroPastEnd(normalised(i, lanes), lanes);
-          const Floats dy = Load(dy_row + i, lanes), t = dy * Load(gamma + i, lanes);
-          Store(n_row + i, n);
-          Store(t_row + i, t);
-          Add(dbeta, i, lanes, dy);
-          AddProduct(dgamma, i, lanes, dy, n);
-          sum_t += t;
-          sum_tn = MulAdd(t, n, sum_tn);
-        });
-    scratch.rows[r] = {call.rms ? 0 : static_cast<float>(along.first * per_element),
-                       -static_cast<float>(along.second * per_element), call.rstd[tile.first + r]};
+    const auto add = [=](int64_t i, auto lanes, Floats& sum_t, Floats& sum_tn) {
+      const Floats n = ZeroPastEnd(normalised(i, lanes), lanes);
+      const Floats dy = Load(dy_row + i, lanes), t = dy * Load(gamma + i, lanes);
+      Store(n_row + i, n);
+      Store(t_row + i, t);
+      Add(dbeta, i, lanes, dy);
+      AddProduct(dgamma, i, lanes, dy, n);
+      sum_t += t;
+      sum_tn = MulAdd(t, n, sum_tn);
+    };
+    Sums along = SumAlongChunk(tile.columns, next.Prefetcher(r), add);
+    if (tile.columns.begin > 0) along += scratch.along;
+    if (tile.columns.end < width) {
+      scratch.along = along;
+    } else {
+      scratch.terms[r] = {call.rms ? 0 : static_cast<float>(along.first * per_element),
+                          -static_cast<float>(along.second * per_element),
+                          call.rstd[tile.first + r]};
+    }
   }
 }
 
+// The sources of n. Each is a function from a tile's row, and gives a function from a column.
 template <class Y>
-auto FromOutput(const Backward& call, Tile tile, const Scratch& scratch) {
-  const auto inverse = [stored = scratch.inverse_gamma](int64_t i, auto) {
-    return Load(stored + i);
-  };
-  return [=, &call](int64_t r) {
+auto FromOutput(const float* inverse_gamma) {
+  return [=](const Backward& call, const Tile& tile, int64_t r) {
+    const auto inverse = [=](int64_t i, auto) { return Load(inverse_gamma + i); };
     return NormalisedFromOutput<Y>(call, tile.group, tile.first + r, inverse);
   };
 }
 
 template <class X>
-auto FromSum(const Backward& call, Tile tile) {
-  return [=, &call](int64_t r) { return NormalisedFromSum<X>(call, tile.first + r); };
+auto FromSum() {
+  return [](const Backward& call, const Tile& tile, int64_t r) {
+    return NormalisedFromSum<X>(call, tile.first + r);
+  };
+}
+
+template <class X, class Gx, Kind kKind>
+auto FromInputs(const float* masks) {
+  return [=](const Backward& call, const Tile& tile, int64_t r) {
+    return NormalisedFromInputs(call, tile.first + r,
+                                ResidualOf<X, Gx, kKind>(call, tile, r, masks));
+  };
+}
+
+// Runs SumRows on the call's source of n.
+template <class X, class Gx, class Y, Kind kKind>
+void SumRowsOfCall(const Backward& call, const Tile& tile, Scratch& scratch,
+                   const ColumnSums& sums) {
+  if (call.y) return SumRows<Y>(call, tile, FromOutput<Y>(scratch.inverse_gamma), scratch, sums);
+  if (call.h) {
+    if (!call.dgamma) return SumRows<Y>(call, tile, FromSum<X>(), scratch, sums);
+    if (!call.dbeta) return SumRows<Y, Wanted::kDgamma>(call, tile, FromSum<X>(), scratch, sums);
+    return SumRows<Y, Wanted::kBoth>(call, tile, FromSum<X>(), scratch, sums);
+  }
+  const auto from_inputs = FromInputs<X, Gx, kKind>(scratch.masks);
+  if constexpr (kKind != Kind::kAny) {
+    if (call.dbeta && call.dgamma)
+      return SumRows<Y, Wanted::kBoth>(call, tile, from_inputs, scratch, sums);
+  }
+  SumRows<Y>(call, tile, from_inputs, scratch, sums);
 }
 
 // Returns a function from a column to h's gradient, for the tile's row r.
-inline auto SumGradient(Tile tile, int64_t r, const Scratch& scratch) {
+inline auto Gradient(const Tile& tile, int64_t r, const Scratch& scratch, RowTerms terms) {
   const float *n = scratch.n + r * tile.stride, *t = scratch.t + r * tile.stride;
-  const float offset = scratch.rows[r].offset, factor = scratch.rows[r].factor;
-  const Floats slope = Splat(scratch.rows[r].slope);
-  return [=](int64_t i) { return MulAdd(Load(n + i), slope, Load(t + i) - offset) * factor; };
+  return [=](int64_t i) {
+    return MulAdd(Load(n + i), Splat(terms.slope), Load(t + i) - terms.offset) * terms.factor;
+  };
 }
 
-// Puts the whole of h's gradient in t's place, so that the later passes need not know of dh.
+// Puts the whole of h's gradient in t's place, so that the later passes need not read dh.
 template <class X>
-DEEPNORM_PASS void AddCotangentOfSum(const Backward& call, Tile tile, Scratch& scratch) {
+DEEPNORM_PASS void AddCotangentOfSum(const Backward& __restrict call, const Tile& __restrict tile,
+                                     const Scratch& __restrict scratch) {
   const NextTile<X> next(call, call.dh, tile);
   for (int64_t r = 0; r < tile.count; ++r) {
-    const auto through_the_norm = SumGradient(tile, r, scratch);
+    const auto through_the_norm = Gradient(tile, r, scratch, scratch.terms[r]);
     const X* dh = Row<X>(call.dh, tile.first + r, call.width);
     float* t = scratch.t + r * tile.stride;
-    ForEachVector(call.width, next.Prefetcher(r), [=](int64_t i, auto lanes) {
+    ForEachVector(tile.columns, next.Prefetcher(r), [=](int64_t i, auto lanes) {
       Store(t + i, through_the_norm(i) + Load(dh + i, lanes));
     });
-    scratch.rows[r] = {0, 0, 1};
   }
 }
 
-template <class X, class Gx, Kind kKind>
-Residual<X, Gx, kKind> ResidualOf(const Backward& call, Tile tile, int64_t r,
-                                  const Scratch& scratch) {
-  return {call, tile.group, tile.first + r, scratch.masks + r * tile.stride};
+inline auto WholeGradient(const Backward& call, const Tile& tile, int64_t r,
+                          const Scratch& scratch) {
+  return Gradient(tile, r, scratch, call.dh ? RowTerms{0, 0, 1} : scratch.terms[r]);
 }
 
-// These two are apart from the streaming stores, which any other store among them slows
-// severalfold.
+// These two are apart from the streaming stores, which on some processors any other store among
+// them slows severalfold.
 template <class X, class Gx, Kind kKind>
-DEEPNORM_PASS void AddToDbias(const Backward& call, Tile tile, const Scratch& scratch,
-                              float* dbias) {
+DEEPNORM_PASS void AddToDbias(const Backward& __restrict call, const Tile& __restrict tile,
+                              const Scratch& __restrict scratch, float* dbias) {
+  if (!dbias) return;
   const NextTile<Gx> next(call, call.gx, tile);
   for (int64_t r = 0; r < tile.count; ++r) {
-    const auto residual = ResidualOf<X, Gx, kKind>(call, tile, r, scratch);
-    const auto dh = SumGradient(tile, r, scratch);
-    ForEachVector(call.width, next.Prefetcher(r), [=](int64_t i, auto lanes) {
+    const auto residual = ResidualOf<X, Gx, kKind>(call, tile, r, scratch.masks);
+    const auto dh = WholeGradient(call, tile, r, scratch);
+    ForEachVector(tile.columns, next.Prefetcher(r), [=](int64_t i, auto lanes) {
       Add(dbias, i, lanes, residual.BranchGradient(dh(i), i, lanes));
     });
   }
 }
 
 template <class X, class Gx>
-DEEPNORM_PASS void AddToFactors(const Backward& call, Tile tile, const Scratch& scratch,
-                                float* dalphas, float* dscale) {
+DEEPNORM_PASS void AddToFactors(const Backward& __restrict call, const Tile& __restrict tile,
+                                const Scratch& __restrict scratch, float* dalphas, float* dscale) {
   for (int64_t r = 0; r < tile.count; ++r) {
-    const auto residual = ResidualOf<X, Gx, Kind::kAny>(call, tile, r, scratch);
-    const auto dh = SumGradient(tile, r, scratch);
-    ForEachVector(call.width, kNoPrefetch, [=](int64_t i, auto lanes) {
+    const auto residual = ResidualOf<X, Gx, Kind::kAny>(call, tile, r, scratch.masks);
+    const auto dh = WholeGradient(call, tile, r, scratch);
+    ForEachVector(tile.columns, kNoPrefetch, [=](int64_t i, auto lanes) {
       if (dalphas) AddProduct(dalphas, i, lanes, dh(i), Load(residual.x + i, lanes));
       if (dscale) AddProduct(dscale, i, lanes, dh(i), residual.Unscaled(i, lanes));
     });
   }
 }
 
-// The earlier passes prefetch what they can, and this one the rest.
+// A kBiased call that is not streamed may add to dbias here, which saves a pass.
 template <class X, class Gx, Kind kKind>
-DEEPNORM_PASS void StoreGradients(const Backward& call, Tile tile, const void* stream_to_prefetch,
-                                  const Scratch& scratch) {
-  const int64_t width = call.width;
-  const bool streamed = ShouldStream<X>(call, 5, call.dx) && ShouldStream<Gx>(call, 5, call.dgx);
-  const NextTile<X> next_x(call, stream_to_prefetch, tile);
-  const NextTile<Gx> next_gx(call, call.dbias ? nullptr : call.gx, tile);
+DEEPNORM_PASS void WriteGradients(const Backward& __restrict call, const Tile& __restrict tile,
+                                  bool streamed, NextTile<X> next_x, NextTile<Gx> next_gx,
+                                  const Scratch& scratch, float* dbias) {
   for (int64_t r = 0; r < tile.count; ++r) {
-    const auto residual = ResidualOf<X, Gx, kKind>(call, tile, r, scratch);
-    const auto dh = SumGradient(tile, r, scratch);
-    X* dx = call.dx ? Row<X>(call.dx, tile.first + r, width) : nullptr;
-    Gx* dgx = Row<Gx>(call.dgx, tile.first + r, width);
+    const auto residual = ResidualOf<X, Gx, kKind>(call, tile, r, scratch.masks);
+    const auto whole = WholeGradient(call, tile, r, scratch);
+    X* dx = call.dx ? Row<X>(call.dx, tile.first + r, call.width) : nullptr;
+    Gx* dgx = Row<Gx>(call.dgx, tile.first + r, call.width);
     const auto prefetch = [x = next_x.Prefetcher(r), gx = next_gx.Prefetcher(r)](int64_t i) {
       x(i), gx(i);
     };
-    const auto of_x = [=](Floats value, int64_t i, auto lanes) {
-      return value * residual.Alpha(i, lanes);
+    const auto of_x = [=](Floats dh, int64_t i, auto lanes) {
+      return dh * residual.Alpha(i, lanes);
     };
-    const auto of_gx = [=](Floats value, int64_t i, auto lanes) {
-      return residual.BranchGradient(value, i, lanes);
+    const auto of_gx = [=](Floats dh, int64_t i, auto lanes) {
+      const Floats gradient = residual.BranchGradient(dh, i, lanes);
+      if (kKind == Kind::kBiased && !std::is_same_v<decltype(lanes), Streamed>)
+        Add(dbias, i, lanes, gradient);
+      return gradient;
     };
     WriteRow(
-        width, streamed, prefetch, [=](int64_t i, auto) { return dh(i); }, OutputTo(dx, of_x),
-        OutputTo(dgx, of_gx));
+        tile.columns, streamed, prefetch, [=](int64_t i, auto) { return whole(i); },
+        OutputTo(dx, of_x), OutputTo(dgx, of_gx));
   }
 }
 
 template <class X, class Gx, class Y, Kind kKind>
-void BackwardTile(const Backward& call, Tile tile, Scratch& scratch, const ColumnSums& sums) {
+void BackwardTiles(const Backward& call, RowRange rows, Scratch& scratch, const ColumnSums& sums) {
   const bool dropout = call.extras.row_keys;
+  const bool streamed = ShouldStream<X>(call, 5, call.dx) && ShouldStream<Gx>(call, 5, call.dgx);
+  const bool dbias_apart = call.dbias && (streamed || kKind != Kind::kBiased);
   // It is prefetched as an array of X, and a narrower y is left to the hardware.
   const void* stream = call.y   ? (sizeof(Y) == sizeof(X) ? call.y : nullptr)
                        : call.h ? call.h
                                 : call.x;
-  const auto from_inputs = [&call, &scratch, tile](int64_t r) {
-    return NormalisedFromInputs(call, tile.first + r,
-                                ResidualOf<X, Gx, kKind>(call, tile, r, scratch));
+  const auto read = [&](const Tile& tile) {
+    if (dropout) FillMasks<X>(call, tile, stream, scratch.masks);
+    SumRowsOfCall<X, Gx, Y, kKind>(call, tile, scratch, sums);
   };
-  if (dropout) FillMasks<X>(call, tile, stream, scratch.masks);
-  if (call.y) {
-    SumRows<Y>(call, tile, FromOutput<Y>(call, tile, scratch), scratch, sums);
-  } else if (call.h) {
-    SumRows<Y>(call, tile, FromSum<X>(call, tile), scratch, sums);
+  const auto write = [&](const Tile& tile) {
     if (call.dh) AddCotangentOfSum<X>(call, tile, scratch);
-  } else if (call.dbeta && call.dgamma) {
-    SumRows<Y, kKind != Kind::kAny>(call, tile, from_inputs, scratch, sums);
-  } else {
-    SumRows<Y>(call, tile, from_inputs, scratch, sums);
-  }
-  if constexpr (kKind != Kind::kBare) {
-    if (call.dbias) AddToDbias<X, Gx, kKind>(call, tile, scratch, sums.to[kDbias]);
-    if (call.dalphas || call.dscale)
-      AddToFactors<X, Gx>(call, tile, scratch, sums.to[kDalphas], sums.to[kDscale]);
-  }
-  StoreGradients<X, Gx, kKind>(call, tile, dropout ? nullptr : stream, scratch);
+    if constexpr (kKind != Kind::kBare) {
+      if (dbias_apart) AddToDbias<X, Gx, kKind>(call, tile, scratch, sums.to[kDbias]);
+      if (call.dalphas || call.dscale)
+        AddToFactors<X, Gx>(call, tile, scratch, sums.to[kDalphas], sums.to[kDscale]);
+    }
+    // The other passes prefetch what they can, and this one the rest.
+    const NextTile<X> next_x(call, dropout ? nullptr : stream, tile);
+    const NextTile<Gx> next_gx(call, dbias_apart ? nullptr : call.gx, tile);
+    WriteGradients<X, Gx, kKind>(call, tile, streamed, next_x, next_gx, scratch,
+                                 dbias_apart ? nullptr : sums.to[kDbias]);
+  };
+  ReadAndWriteInTurns(rows, call.width, read, write);
 }
 
 // Writes dx and dgx, and overwrites the sums with these rows' own.
@@ -186,9 +226,7 @@ void BackwardChunk(const Backward& call, RowRange rows, Scratch& scratch, const 
   const bool is_alone =
       call.h && !call.dh && !call.dx && IsBare(call) && call.gx_type == call.x_type;
   if (is_alone && call.width <= kMaxNarrowWidth) return RunNarrowBackward(call, rows, sums);
-  ForEachTile(rows, call.width, [&](Tile tile) {
-    WithKind(call, [&](auto kind) { BackwardTile<X, Gx, Y, kind>(call, tile, scratch, sums); });
-  });
+  WithKind(call, [&](auto kind) { BackwardTiles<X, Gx, Y, kind>(call, rows, scratch, sums); });
 }
 
 template <class X, class Gx, class Y>
@@ -219,7 +257,7 @@ void RunBackward(const Backward& call, RowRange rows, float* memory, ColumnSums 
   Scratch scratch(call, memory);
   if (call.y) {
     const auto inverse = InverseGamma(call, rows.group);
-    ForEachVector(call.width, kNoPrefetch, [=](int64_t i, auto lanes) {
+    ForEachVector({0, call.width}, kNoPrefetch, [=](int64_t i, auto lanes) {
       Store(scratch.inverse_gamma + i, inverse(i, lanes));
     });
   }

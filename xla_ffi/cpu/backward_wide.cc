@@ -28,8 +28,8 @@ DEEPNORM_PASS RowMeans MeansOfRow(const Backward& call, int64_t row, Source sour
   const Y* dy = Row<Y>(call.dy, row, call.width);
   const float* gamma = Row<float>(call.gamma, row / call.rows, call.width);
   const auto normalised = source(row);
-  const Sums sums = SumAlongRow(
-      call.width, kNoPrefetch, [=](int64_t i, auto lanes, Floats& sum_t, Floats& sum_tn) {
+  const Sums sums =
+      SumAlongRow(call.width, [=](int64_t i, auto lanes, Floats& sum_t, Floats& sum_tn) {
         const Floats t = Load(dy + i, lanes) * Load(gamma + i, lanes);
         sum_t += t;
         sum_tn = MulAdd(t, ZeroPastEnd(normalised(i, lanes), lanes), sum_tn);
@@ -42,7 +42,8 @@ DEEPNORM_PASS RowMeans MeansOfRow(const Backward& call, int64_t row, Source sour
 template <class X, class Gx, class Y, class Source>
 DEEPNORM_PASS void BackwardColumns(const Backward& call, ColumnRange columns, Source source,
                                    const RowMeans* means) {
-  const int64_t width = call.width, count = columns.end - columns.begin;
+  const int64_t width = call.width;
+  const Columns own{columns.begin, columns.end};
   const float alpha = call.alpha;
   const float* gamma = Row<float>(call.gamma, columns.group, width);
   float* dbeta = call.dbeta ? call.dbeta + columns.group * width : nullptr;
@@ -53,20 +54,18 @@ DEEPNORM_PASS void BackwardColumns(const Backward& call, ColumnRange columns, So
 
   for (int64_t row = columns.group * call.rows; row < (columns.group + 1) * call.rows; ++row) {
     const Y* dy = Row<Y>(call.dy, row, width);
-    X* dx = call.dx ? Row<X>(call.dx, row, width) + columns.begin : nullptr;
-    Gx* dgx = Row<Gx>(call.dgx, row, width) + columns.begin;
+    X* dx = call.dx ? Row<X>(call.dx, row, width) : nullptr;
+    Gx* dgx = Row<Gx>(call.dgx, row, width);
     const auto normalised = source(row);
     const float rstd = call.rstd[row], offset = means[row].t;
     const Floats slope = Splat(-means[row].tn);
     const auto dh = [=](int64_t i, auto lanes) {
-      i += columns.begin;
       const Floats t = Load(dy + i, lanes) * Load(gamma + i, lanes);
       return MulAdd(normalised(i, lanes), slope, t - offset) * rstd;
     };
     const auto of_x = [=](Floats value, int64_t, auto) { return value * alpha; };
-    WriteRow(count, streamed, kNoPrefetch, dh, OutputTo(dx, of_x), OutputTo(dgx));
-    ForEachVector(count, kNoPrefetch, [=](int64_t i, auto lanes) {
-      i += columns.begin;
+    WriteRow(own, streamed, kNoPrefetch, dh, OutputTo(dx, of_x), OutputTo(dgx));
+    ForEachVector(own, kNoPrefetch, [=](int64_t i, auto lanes) {
       Add(dbeta, i, lanes, Load(dy + i, lanes));
       AddProduct(dgamma, i, lanes, Load(dy + i, lanes), normalised(i, lanes));
     });

@@ -76,7 +76,7 @@ inline void FillMaskSteps(const Words (&keys)[3], Words& counters, Words row, Sh
 // Writes a word for each column of a row: all ones if it is dropped, and otherwise zero. The last
 // vectors may run past the row's end. Memory would be idle meanwhile, so this prefetches a row too.
 template <class F>
-inline void FillMask(const Call& call, int64_t row, float* mask, F prefetch) {
+inline void FillMask(const Call& call, int64_t row, Columns columns, float* mask, F prefetch) {
   const uint32_t* row_key = call.extras.row_keys + 3 * row;
   const Words first = Words{} + row_key[0], second = Words{} + row_key[1],
               number = Words{} + row_key[2];
@@ -84,23 +84,25 @@ inline void FillMask(const Call& call, int64_t row, float* mask, F prefetch) {
   const Shorts last_dropped = Shorts{} + static_cast<uint16_t>(call.extras.threshold - 1);
   Words counters;  // In this order, zipping leaves each counter's four elements in their columns.
   for (int lane = 0; lane < kLanes; ++lane) counters[lane] = lane % 4 * (kLanes / 4) + lane / 4;
-  const int64_t width = call.width;
-  int64_t i = 0;
+  counters += static_cast<uint32_t>(columns.begin / 4);
+  const int64_t end = columns.end;
+  int64_t i = columns.begin;
   const auto fill = [&](auto steps) {
-    for (int64_t j = i; j < i + steps * kStep && j < width; j += kStep) prefetch(j);
+    for (int64_t j = i; j < i + steps * kStep && j < end; j += kStep) prefetch(j);
     FillMaskSteps<steps>(keys, counters, number, last_dropped, mask + i);
     i += steps * kStep;
   };
-  while (width - i > 3 * kStep) fill(std::integral_constant<int, 4>{});
-  if (width - i > kStep) fill(std::integral_constant<int, 2>{});
-  if (width - i > 0) fill(std::integral_constant<int, 1>{});
+  while (end - i > 3 * kStep) fill(std::integral_constant<int, 4>{});
+  if (end - i > kStep) fill(std::integral_constant<int, 2>{});
+  if (end - i > 0) fill(std::integral_constant<int, 1>{});
 }
 
 template <class X>
-DEEPNORM_PASS void FillMasks(const Call& call, Tile tile, const void* to_prefetch, float* masks) {
+DEEPNORM_PASS void FillMasks(const Call& __restrict call, const Tile& __restrict tile,
+                             const void* to_prefetch, float* masks) {
   const NextTile<X> next(call, to_prefetch, tile);
   for (int64_t r = 0; r < tile.count; ++r) {
-    FillMask(call, tile.first + r, masks + r * tile.stride, next.Prefetcher(r));
+    FillMask(call, tile.first + r, tile.columns, masks + r * tile.stride, next.Prefetcher(r));
   }
 }
 

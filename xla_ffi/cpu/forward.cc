@@ -1,137 +1,151 @@
-// The forward, in three passes over a row: h, its statistics, and y.
-#include <cfloat>
-
+// The forward, in two passes over a row: h with its statistics, and y.
 #include "cpu/kernels.h"
 #include "cpu/residual.h"
+#include "cpu/variance.h"
 
 namespace deepnorm::cpu::DEEPNORM_ISA {
 namespace {
 
-// Leaves h in scratch, and a first mean in `means`. kRounds rounds h to X.
+// A tile's rows of h, in x or in scratch.
+template <class H>
+struct TileRows {
+  const H* first;
+  int64_t stride;
+
+  const H* operator[](int64_t r) const { return first + r * stride; }
+};
+
+// Adds to each row's sums of h and of its squares. If there is a branch, leaves h in scratch.
+// kRounds rounds h to X.
 template <class X, class Gx, Kind kKind, bool kRounds>
-DEEPNORM_PASS void FormSums(const Forward& call, Tile tile, const float* masks, float* scratch,
-                            float* means) {
-  const double per_element = 1.0 / call.width;
+DEEPNORM_PASS void SumRows(const Forward& __restrict call, const Tile& __restrict tile,
+                           const void* to_prefetch, const float* masks, float* scratch,
+                           Sums* sums) {
+  const NextTile<X> next(call, to_prefetch, tile);
   for (int64_t r = 0; r < tile.count; ++r) {
-    const Residual<X, Gx, kKind> residual(call, tile.group, tile.first + r,
-                                          masks + r * tile.stride);
+    const auto residual = ResidualOf<X, Gx, kKind>(call, tile, r, masks);
     float* h = scratch + r * tile.stride;
-    const Sums sums =
-        SumAlongRow(call.width, kNoPrefetch, [=](int64_t i, auto lanes, Floats& sum, Floats&) {
-          const Floats exact = residual(i, lanes);
-          const Floats value = kRounds ? Widen(Narrow(exact, X{}), X{}) : exact;
-          Store(h + i, value);
-          sum += value;
-        });
-    means[r] = static_cast<float>(sums.first * per_element);
+    const auto add = [=](int64_t i, auto lanes, Floats& sum, Floats& square) {
+      const Floats exact = ZeroPastEnd(residual(i, lanes), lanes);
+      const Floats value = kRounds ? Round(exact, X{}) : exact;
+      if (kKind != Kind::kAlone) Store(h + i, value);
+      sum += value;
+      square = MulAdd(value, value, square);
+    };
+    Sums along = SumAlongChunk(tile.columns, next.Prefetcher(r), add);
+    if (tile.columns.begin > 0) along += sums[r];
+    sums[r] = along;
   }
 }
 
-// An overflowed variance would give rstd = 0 and a finite, wrong y.
-float ReciprocalRoot(float spread) {
-  return spread <= FLT_MAX ? 1 / __builtin_sqrtf(spread) : __builtin_nanf("");
+template <class H>
+Sums SumDeviations(const H* h, int64_t width, float centre) {
+  return SumAlongRow(width, [=](int64_t i, auto lanes, Floats& sum, Floats& square) {
+    const Floats c = ZeroPastEnd(Load(h + i, lanes) - centre, lanes);
+    sum += c;
+    square = MulAdd(c, c, square);
+  });
 }
 
-// Centring on the first mean avoids cancellation; mean(c) then corrects that mean's rounding.
-template <class X>
-DEEPNORM_PASS void FindStatistics(const Forward& call, Tile tile, const void* to_prefetch,
-                                  const float* scratch, const float* centres) {
+template <class H>
+DEEPNORM_PASS void FindStatistics(const Forward& __restrict call, const Tile& __restrict tile,
+                                  TileRows<H> h, Sums* sums) {
   const double per_element = 1.0 / call.width;
-  float *mean = call.mean + tile.first, *rstd = call.rstd + tile.first;
-  const NextTile<X> next(call, to_prefetch, tile);
-  for (int64_t r = 0; r < tile.count; ++r) {
-    const float* h = scratch + r * tile.stride;
-    const float centre = centres[r];
-    const Sums sums = SumAlongRow(call.width, next.Prefetcher(r),
-                                  [=](int64_t i, auto lanes, Floats& sum, Floats& square) {
-                                    const Floats c = ZeroPastEnd(Load(h + i) - centre, lanes);
-                                    sum += c;
-                                    square = MulAdd(c, c, square);
-                                  });
-    const double shift = sums.first * per_element;
-    const double variance = sums.second * per_element - shift * shift;
-    mean[r] = static_cast<float>(centre + shift);
-    rstd[r] = ReciprocalRoot(static_cast<float>(variance < 0 ? 0 : variance) + call.epsilon);
+  float centres[kMaxTileRows]{};
+  for (int64_t r = 0; r < tile.count && !call.rms; ++r) {
+    const double mean = sums[r].first * per_element;
+    if (IsCentred(mean, sums[r].second * per_element)) continue;
+    centres[r] = static_cast<float>(mean);
+    sums[r] = SumDeviations(h[r], call.width, centres[r]);
   }
-}
-
-template <class X>
-DEEPNORM_PASS void FindRootMeanSquares(const Forward& call, Tile tile, const void* to_prefetch,
-                                       const float* scratch) {
-  const double per_element = 1.0 / call.width;
-  const NextTile<X> next(call, to_prefetch, tile);
   for (int64_t r = 0; r < tile.count; ++r) {
-    const float* h = scratch + r * tile.stride;
-    const Sums sums = SumAlongRow(call.width, next.Prefetcher(r),
-                                  [=](int64_t i, auto lanes, Floats& square, Floats&) {
-                                    const Floats value = ZeroPastEnd(Load(h + i), lanes);
-                                    square = MulAdd(value, value, square);
-                                  });
+    const double shift = call.rms ? 0 : sums[r].first * per_element;
+    const double variance = sums[r].second * per_element - shift * shift;
+    const float spread = static_cast<float>(variance < 0 ? 0 : variance) + call.epsilon;
+    if (!call.rms) call.mean[tile.first + r] = static_cast<float>(centres[r] + shift);
+    // An overflowed variance would give rstd = 0 and a finite, wrong y.
     call.rstd[tile.first + r] =
-        ReciprocalRoot(static_cast<float>(sums.first * per_element) + call.epsilon);
+        spread <= FLT_MAX ? 1 / __builtin_sqrtf(spread) : __builtin_nanf("");
   }
 }
 
 template <class X>
-DEEPNORM_PASS void StoreSums(const Forward& call, Tile tile, const float* scratch) {
+DEEPNORM_PASS void WriteSums(const Forward& __restrict call, const Tile& __restrict tile,
+                             TileRows<float> h) {
   const bool streamed = ShouldStream<X>(call, 4, call.h);
   for (int64_t r = 0; r < tile.count; ++r) {
-    const float* from = scratch + r * tile.stride;
-    X* h = Row<X>(call.h, tile.first + r, call.width);
-    WriteRow(
-        call.width, streamed, kNoPrefetch, [=](int64_t i, auto) { return Load(from + i); },
-        OutputTo(h));
+    const auto value = [from = h[r]](int64_t i, auto) { return Load(from + i); };
+    WriteRow(tile.columns, streamed, kNoPrefetch, value,
+             OutputTo(Row<X>(call.h, tile.first + r, call.width)));
   }
 }
 
-template <class Y, class Gx>
-DEEPNORM_PASS void StoreOutput(const Forward& call, Tile tile, const float* scratch) {
-  const int64_t width = call.width;
-  const float* gamma = Row<float>(call.gamma, tile.group, width);
-  const float* beta = Row<float>(call.beta, tile.group, width);
-  const bool streamed = ShouldStream<Y>(call, 3, call.y);
-  const NextTile<Gx> next(call, call.gx, tile);
+template <class Y, class H, class Next>
+DEEPNORM_PASS void WriteOutput(const Forward& __restrict call, const Tile& __restrict tile,
+                               TileRows<H> h, NextTile<Next> next) {
+  const float* gamma = Row<float>(call.gamma, tile.group, call.width);
+  const float* beta = Row<float>(call.beta, tile.group, call.width);
+  const bool streamed = ShouldStream<Y>(call, call.gx ? 3 : 2, call.y);
   for (int64_t r = 0; r < tile.count; ++r) {
-    const float* h = scratch + r * tile.stride;
-    Y* y = Row<Y>(call.y, tile.first + r, width);
-    const float mean = call.rms ? 0 : call.mean[tile.first + r], rstd = call.rstd[tile.first + r];
-    const auto output = [=](int64_t i, auto lanes) {
-      const Floats n = (Load(h + i) - mean) * rstd;
+    const int64_t row = tile.first + r;
+    const float mean = call.rms ? 0 : call.mean[row], rstd = call.rstd[row];
+    const auto output = [=, from = h[r]](int64_t i, auto lanes) {
+      const Floats n = (Load(from + i, lanes) - mean) * rstd;
       return MulAdd(n, Load(gamma + i, lanes), Load(beta + i, lanes));
     };
-    WriteRow(width, streamed, next.Prefetcher(r), output, OutputTo(y));
+    WriteRow(tile.columns, streamed, next.Prefetcher(r), output,
+             OutputTo(Row<Y>(call.y, row, call.width)));
   }
 }
 
-template <class X, class Gx, class Y>
-void ForwardRows(const Forward& call, RowRange rows, float* masks, float* scratch) {
+// With no branch, h is x, and both passes read it where it is.
+template <class X, class Y>
+void NormaliseRows(const Forward& call, RowRange rows, float* scratch) {
+  Sums sums[kMaxTileRows];
+  const auto x = [&](const Tile& tile) {
+    return TileRows<X>{Row<X>(call.x, tile.first, call.width), call.width};
+  };
+  const auto read = [&](const Tile& tile) {
+    SumRows<X, X, Kind::kAlone, false>(call, tile, nullptr, scratch, scratch, sums);
+    if (tile.columns.end == call.width) FindStatistics(call, tile, x(tile), sums);
+  };
+  const auto write = [&](const Tile& tile) {
+    WriteOutput<Y>(call, tile, x(tile), NextTile<X>(call, call.x, tile));
+  };
+  ReadAndWriteInTurns(rows, call.width, read, write);
+}
+
+template <class X, class Gx, class Y, Kind kKind>
+void AddAndNormaliseRows(const Forward& call, RowRange rows, float* masks, float* scratch) {
   const bool dropout = call.extras.row_keys;
-  ForEachTile(rows, call.width, [&](Tile tile) {
+  const auto sum_rows =
+      call.h ? SumRows<X, Gx, kKind, sizeof(X) == 2> : SumRows<X, Gx, kKind, false>;
+  Sums sums[kMaxTileRows];
+  const auto h = [&](const Tile& tile) { return TileRows<float>{scratch, tile.stride}; };
+  const auto read = [&](const Tile& tile) {
     if (dropout) FillMasks<X>(call, tile, call.x, masks);
-    float centres[kMaxTileRows];
-    WithKind(call, [&](auto kind) {
-      const auto form = !call.gx ? FormSums<X, X, Kind::kAlone, false>
-                        : call.h ? FormSums<X, Gx, kind, sizeof(X) == 2>
-                                 : FormSums<X, Gx, kind, false>;
-      form(call, tile, masks, scratch, centres);
-    });
-    const void* to_prefetch = dropout ? nullptr : call.x;
-    if (call.rms) {
-      FindRootMeanSquares<X>(call, tile, to_prefetch, scratch);
-    } else {
-      FindStatistics<X>(call, tile, to_prefetch, scratch, centres);
-    }
-    if (call.h) StoreSums<X>(call, tile, scratch);
-    StoreOutput<Y, Gx>(call, tile, scratch);
-  });
+    sum_rows(call, tile, dropout ? nullptr : call.x, masks, scratch, sums);
+    if (tile.columns.end == call.width) FindStatistics(call, tile, h(tile), sums);
+  };
+  const auto write = [&](const Tile& tile) {
+    if (call.h) WriteSums<X>(call, tile, h(tile));
+    WriteOutput<Y>(call, tile, h(tile), NextTile<Gx>(call, call.gx, tile));
+  };
+  ReadAndWriteInTurns(rows, call.width, read, write);
 }
 
 }  // namespace
 
 void RunForward(const Forward& call, RowRange rows, float* scratch) {
   if (!call.gx && call.width <= kMaxNarrowWidth) return RunNarrowForward(call, rows);
-  WithElementTypes<BF16, F16>(call, [&](auto... types) {
-    ForwardRows<decltype(types)...>(call, rows, scratch, scratch + MaskFloats(call));
+  WithElementTypes<BF16, F16>(call, [&](auto x, auto gx, auto y) {
+    using X = decltype(x);
+    using Gx = decltype(gx);
+    using Y = decltype(y);
+    if (!call.gx) return NormaliseRows<X, Y>(call, rows, scratch);
+    WithKind(call, [&](auto kind) {
+      AddAndNormaliseRows<X, Gx, Y, kind>(call, rows, scratch, scratch + MaskFloats(call));
+    });
   });
   Fence();
 }

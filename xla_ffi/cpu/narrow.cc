@@ -3,10 +3,9 @@
 // The sums along rows take four rows at a time. Those share the loop, the loads of gamma, the
 // stores to the sums over rows, and the steps that finish a sum, which on a narrow row cost as much
 // as its elements do. A row's results do not depend on its place among the four.
-#include <cfloat>
-
 #include "cpu/gradients.h"
 #include "cpu/kernels.h"
+#include "cpu/variance.h"
 
 namespace deepnorm::cpu::DEEPNORM_ISA {
 namespace {
@@ -19,6 +18,14 @@ inline void ForQuad(F f) {
   f(0), f(1), f(2), f(3);
 }
 
+// Calls f(tile) for tiles of whole quads.
+template <class F>
+void ForEachTile(RowRange rows, int64_t width, F f) {
+  const Tiling tiling(rows, width, kQuad);
+  for (int64_t first = rows.begin; first < rows.end; first += tiling.capacity)
+    f(tiling.WholeRowsAt(first));
+}
+
 // A value for each row of a tile, with room for a whole last quad.
 struct EachRow {
   float values[kMaxTileRows];
@@ -26,11 +33,11 @@ struct EachRow {
   QuadFloats Quad(int64_t r) const {
     return QuadFloats{values[r], values[r + 1], values[r + 2], values[r + 3]};
   }
-  void Read(const float* array, Tile tile) {
+  void Read(const float* array, const Tile& tile) {
     std::memcpy(values, array + tile.first, tile.count * sizeof(float));
     for (int64_t r = tile.count; r % kQuad; ++r) values[r] = values[r - 1];  // As in QuadRows.
   }
-  void Write(float* array, Tile tile) const {
+  void Write(float* array, const Tile& tile) const {
     std::memcpy(array + tile.first, values, tile.count * sizeof(float));
   }
   void SetQuad(int64_t r, QuadFloats quad) { std::memcpy(values + r, &quad, sizeof(quad)); }
@@ -39,7 +46,7 @@ struct EachRow {
 // The rows of a tile from r on. Past its end, the last row stands in.
 template <class T>
 struct QuadRows {
-  QuadRows(const void* array, int64_t width, Tile tile, int64_t r) {
+  QuadRows(const void* array, int64_t width, const Tile& tile, int64_t r) {
     ForQuad(
         [&](int k) { rows[k] = Row<T>(array, tile.first + Min(r + k, tile.count - 1), width); });
   }
@@ -62,34 +69,35 @@ inline QuadMeans MeansAlongRows(int64_t width, Prefetch prefetch, F add) {
   return {SumLanesOfFour(first) / count, SumLanesOfFour(second) / count};
 }
 
-template <class X>
-DEEPNORM_PASS void FindCentres(const Forward& call, Tile tile, EachRow& centres) {
-  const int64_t width = call.width;
-  for (int64_t r = 0; r < tile.count; r += kQuad) {
-    const QuadRows<X> x(call.x, width, tile, r);
-    const auto add = [=](int64_t i, auto lanes, Floats* sums, Floats*) {
-      ForQuad([&](int k) { sums[k] += Load(x.rows[k] + i, lanes); });
-    };
-    centres.SetQuad(r, MeansAlongRows(width, kNoPrefetch, add).first);
-  }
+// Of the deviations from `centre`, or of the elements themselves if that is a plain 0.
+template <bool kRms, class X, class Prefetch, class Centre>
+inline QuadMeans MeansAndSquares(QuadRows<X> x, int64_t width, Prefetch prefetch, Centre centre) {
+  return MeansAlongRows(width, prefetch, [=](int64_t i, auto lanes, Floats* sums, Floats* squares) {
+    ForQuad([&](int k) {
+      Floats c = Load(x.rows[k] + i, lanes);
+      if constexpr (std::is_same_v<Centre, QuadFloats>) c = ZeroPastEnd(c - centre[k], lanes);
+      if (!kRms) sums[k] += c;
+      squares[k] = MulAdd(c, c, squares[k]);
+    });
+  });
 }
 
-// As in forward.cc, the first means are corrected, and an overflow gives NaN.
+// As in forward.cc, a row that is not centred is summed again, and an overflow gives NaN.
 template <class X, bool kRms>
-DEEPNORM_PASS void FindStatistics(const Forward& call, Tile tile, EachRow& means, EachRow& rstds) {
+DEEPNORM_PASS void FindStatistics(const Forward& __restrict call, const Tile& __restrict tile,
+                                  EachRow& means, EachRow& rstds) {
   const int64_t width = call.width;
   const NextTile<X> next(call, call.x, tile);
   for (int64_t r = 0; r < tile.count; r += kQuad) {
     const QuadRows<X> x(call.x, width, tile, r);
-    const QuadFloats centre = means.Quad(r);
-    const auto add = [=](int64_t i, auto lanes, Floats* sums, Floats* squares) {
-      ForQuad([&](int k) {
-        Floats c = Load(x.rows[k] + i, lanes);
-        if (!kRms) c = ZeroPastEnd(c - centre[k], lanes), sums[k] += c;
-        squares[k] = MulAdd(c, c, squares[k]);
-      });
-    };
-    const auto [shift, square] = MeansAlongRows(width, next.Prefetcher(r), add);
+    QuadMeans found = MeansAndSquares<kRms>(x, width, next.Prefetcher(r), 0);
+    QuadFloats centre{};
+    const auto centred = IsCentred(found.first, found.second);
+    if (!kRms && !(centred[0] & centred[1] & centred[2] & centred[3])) {
+      centre = centred ? centre : found.first;
+      found = MeansAndSquares<kRms>(x, width, kNoPrefetch, centre);
+    }
+    const auto [shift, square] = found;
     const QuadFloats variance = square - shift * shift;
     const QuadFloats spread = (variance < 0 ? 0 : variance) + call.epsilon;
     QuadFloats root;
@@ -100,8 +108,8 @@ DEEPNORM_PASS void FindStatistics(const Forward& call, Tile tile, EachRow& means
 }
 
 template <class X, class Y>
-DEEPNORM_PASS void StoreOutput(const Forward& call, Tile tile, const EachRow& means,
-                               const EachRow& rstds) {
+DEEPNORM_PASS void WriteOutput(const Forward& __restrict call, const Tile& __restrict tile,
+                               const EachRow& means, const EachRow& rstds) {
   const int64_t width = call.width;
   const float* gamma = Row<float>(call.gamma, tile.group, width);
   const float* beta = Row<float>(call.beta, tile.group, width);
@@ -114,7 +122,7 @@ DEEPNORM_PASS void StoreOutput(const Forward& call, Tile tile, const EachRow& me
       const Floats n = (Load(x + i, lanes) - mean) * rstd;
       return MulAdd(n, Load(gamma + i, lanes), Load(beta + i, lanes));
     };
-    WriteRow(width, streamed, kNoPrefetch, output, OutputTo(y));
+    WriteRow(tile.columns, streamed, kNoPrefetch, output, OutputTo(y));
   }
 }
 
@@ -124,8 +132,8 @@ struct RowTerms {
 };
 
 template <class X, class Y, bool kRms>
-DEEPNORM_PASS void SumRows(const Backward& call, Tile tile, RowTerms& terms,
-                           const ColumnSums& sums) {
+DEEPNORM_PASS void SumRows(const Backward& __restrict call, const Tile& __restrict tile,
+                           RowTerms& terms, const ColumnSums& sums) {
   const int64_t width = call.width;
   const float* gamma = Row<float>(call.gamma, tile.group, width);
   float *dbeta = sums.to[kDbeta], *dgamma = sums.to[kDgamma];
@@ -156,7 +164,8 @@ DEEPNORM_PASS void SumRows(const Backward& call, Tile tile, RowTerms& terms,
 }
 
 template <class X, class Y>
-DEEPNORM_PASS void StoreGradient(const Backward& call, Tile tile, const RowTerms& terms) {
+DEEPNORM_PASS void WriteGradient(const Backward& __restrict call, const Tile& __restrict tile,
+                                 const RowTerms& terms) {
   const int64_t width = call.width;
   const float* gamma = Row<float>(call.gamma, tile.group, width);
   const bool streamed = ShouldStream<X>(call, 3, call.dgx);
@@ -171,7 +180,7 @@ DEEPNORM_PASS void StoreGradient(const Backward& call, Tile tile, const RowTerms
       const Floats centred = Load(dy + i, lanes) * Load(gamma + i, lanes) + offset;
       return MulAdd(Load(x + i, lanes) - mean, slope, centred) * rstd;
     };
-    WriteRow(width, streamed, next.Prefetcher(r), gradient, OutputTo(dx));
+    WriteRow(tile.columns, streamed, next.Prefetcher(r), gradient, OutputTo(dx));
   }
 }
 
@@ -181,10 +190,9 @@ void RunNarrowForward(const Forward& call, RowRange rows) {
   WithElementTypes<BF16, F16>(call, [&](auto x, auto, auto y) {
     using X = decltype(x);
     EachRow means{}, rstds{};
-    ForEachTile<kQuad>(rows, call.width, [&](Tile tile) {
-      if (!call.rms) FindCentres<X>(call, tile, means);
+    ForEachTile(rows, call.width, [&](const Tile& tile) {
       (call.rms ? FindStatistics<X, true> : FindStatistics<X, false>)(call, tile, means, rstds);
-      StoreOutput<X, decltype(y)>(call, tile, means, rstds);
+      WriteOutput<X, decltype(y)>(call, tile, means, rstds);
       if (!call.rms) means.Write(call.mean, tile);
       rstds.Write(call.rstd, tile);
     });
@@ -197,11 +205,11 @@ void RunNarrowBackward(const Backward& call, RowRange rows, const ColumnSums& su
     using X = decltype(x);
     using Y = decltype(y);
     RowTerms terms{};
-    ForEachTile<kQuad>(rows, call.width, [&](Tile tile) {
+    ForEachTile(rows, call.width, [&](const Tile& tile) {
       if (!call.rms) terms.means.Read(call.mean, tile);
       terms.rstds.Read(call.rstd, tile);
       (call.rms ? SumRows<X, Y, true> : SumRows<X, Y, false>)(call, tile, terms, sums);
-      StoreGradient<X, Y>(call, tile, terms);
+      WriteGradient<X, Y>(call, tile, terms);
     });
   });
 }

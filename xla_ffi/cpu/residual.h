@@ -79,5 +79,12 @@ struct Residual {
   float alpha, factor;
 };
 
+// For a tile's row r. `masks` is where FillMasks put the tile's.
+template <class X, class Gx, Kind kKind, class Call>
+Residual<X, Gx, kKind> ResidualOf(const Call& call, const Tile& tile, int64_t r,
+                                  const float* masks) {
+  return {call, tile.group, tile.first + r, masks + r * tile.stride};
+}
+
 }  // namespace
 }  // namespace deepnorm::cpu

@@ -8,6 +8,9 @@ namespace {
 
 constexpr int64_t Min(int64_t a, int64_t b) { return a < b ? a : b; }
 constexpr int64_t Max(int64_t a, int64_t b) { return a < b ? b : a; }
+constexpr int64_t RoundUp(int64_t a, int64_t multiple) {
+  return (a + multiple - 1) / multiple * multiple;
+}
 
 // How much of a vector lies inside the row.
 struct Whole {};
@@ -76,24 +79,29 @@ constexpr int64_t kStep = 4 * kLanes;
 
 inline constexpr auto kNoPrefetch = [](int64_t) {};
 
-// Calls f(column, lanes) for each vector of the few columns from i to the end.
+struct Columns {
+  int64_t begin, end;
+};
+
+// Calls f(column, lanes) for each vector of a few columns.
 template <class Prefetch, class F>
-inline void ForTheRest(int64_t i, int64_t width, Prefetch prefetch, F f) {
-  if (i == width) return;
+inline void ForTheRest(Columns columns, Prefetch prefetch, F f) {
+  auto [i, end] = columns;
+  if (i == end) return;
   prefetch(i);
-  for (; i + kLanes <= width; i += kLanes) f(i, Whole{});
-  if (i < width) f(i, Tail{width - i});
+  for (; i + kLanes <= end; i += kLanes) f(i, Whole{});
+  if (i < end) f(i, Tail{end - i});
 }
 
-// Calls f(column, lanes) for each vector of a row.
+// Calls f(column, lanes) for each vector.
 template <class Prefetch, class F>
-inline void ForEachVector(int64_t width, Prefetch prefetch, F f) {
-  int64_t i = 0;
-  for (; i + kStep <= width; i += kStep) {
+inline void ForEachVector(Columns columns, Prefetch prefetch, F f) {
+  auto [i, end] = columns;
+  for (; i + kStep <= end; i += kStep) {
     prefetch(i);
     f(i, Whole{}), f(i + kLanes, Whole{}), f(i + 2 * kLanes, Whole{}), f(i + 3 * kLanes, Whole{});
   }
-  ForTheRest(i, width, prefetch, f);
+  ForTheRest({i, end}, prefetch, f);
 }
 
 // A row to write, unless it is null, and what to make of a value first.
@@ -102,8 +110,8 @@ struct Output {
   T* row;
   Finish finish;
 
-  int64_t ColumnsBeforeCacheLine() const {
-    return -reinterpret_cast<uintptr_t>(row) % 64 / sizeof(T);
+  int64_t FirstOnCacheLine(int64_t column) const {
+    return row ? column + -reinterpret_cast<uintptr_t>(row + column) % 64 / sizeof(T) : column;
   }
 };
 
@@ -120,11 +128,12 @@ inline auto OutputTo(T* row) {
 // Writes make(column, lanes) to each output. One output gets a whole step before the next, because
 // streaming stores are several times slower if others come between those of a cache line.
 template <class Prefetch, class Make, class... Outputs>
-inline void WriteRow(int64_t width, bool streamed, Prefetch prefetch, Make make,
+inline void WriteRow(Columns columns, bool streamed, Prefetch prefetch, Make make,
                      Outputs... outputs) {
-  int64_t i = 0;
+  const int64_t end = columns.end;
+  int64_t i = columns.begin;
   const auto by_steps = [&](auto lanes) {
-    for (; i + kStep <= width; i += kStep) {
+    for (; i + kStep <= end; i += kStep) {
       prefetch(i);
       const int64_t j = i + kLanes, k = j + kLanes, l = k + kLanes;
       const Floats a = make(i, lanes), b = make(j, lanes), c = make(k, lanes), d = make(l, lanes);
@@ -144,13 +153,13 @@ inline void WriteRow(int64_t width, bool streamed, Prefetch prefetch, Make make,
     (write(outputs), ...);
   };
   if (streamed) {  // The arrays start on a line, so all are on one where the narrowest is.
-    ((i = Max(i, Min(width, outputs.ColumnsBeforeCacheLine()))), ...);
-    ForTheRest(0, i, prefetch, one);
+    ((i = Max(i, Min(end, outputs.FirstOnCacheLine(columns.begin)))), ...);
+    ForTheRest({columns.begin, i}, prefetch, one);
     by_steps(Streamed{});
     // A row such as 96 floats may end in whole lines that make no step. Were they stored as usual,
     // each would be read first.
     constexpr int64_t kLine = ((sizeof(*outputs.row) == 2) || ...) ? 32 : 16;
-    for (; kLine < kStep && i + kLine <= width; i += kLine) {
+    for (; kLine < kStep && i + kLine <= end; i += kLine) {
       prefetch(i);
       const auto write = [&](auto to) {
         for (int64_t j = i; to.row && j < i + kLine; j += kLanes)
@@ -161,34 +170,42 @@ inline void WriteRow(int64_t width, bool streamed, Prefetch prefetch, Make make,
   } else {
     by_steps(Whole{});
   }
-  ForTheRest(i, width, prefetch, one);
+  ForTheRest({i, end}, prefetch, one);
 }
 
 struct Sums {
   double first, second;
+
+  void operator+=(Sums other) { first += other.first, second += other.second; }
 };
 
-// Calls add(column, lanes, first, second) for each vector of a row, and totals the accumulators.
-// No float32 accumulator takes more than about 32 terms, so the error does not grow with the width.
+// The most columns that are summed in float32, so that the error does not grow with a row's width.
+constexpr int64_t kChunkColumns = 1024;
+
+// Calls add(column, lanes, first, second) for each vector of a chunk, and totals the accumulators.
 template <class Prefetch, class F>
-inline Sums SumAlongRow(int64_t width, Prefetch prefetch, F add) {
-  constexpr int64_t kChunk = 32 * kStep;
-  Sums total{};
-  for (int64_t i = 0; i < width;) {
-    const int64_t end = Min(width, i + kChunk);
-    Floats a0{}, a1{}, a2{}, a3{}, b0{}, b1{}, b2{}, b3{};
-    for (; i + kStep <= end; i += kStep) {
-      prefetch(i);
-      add(i, Whole{}, a0, b0);
-      add(i + kLanes, Whole{}, a1, b1);
-      add(i + 2 * kLanes, Whole{}, a2, b2);
-      add(i + 3 * kLanes, Whole{}, a3, b3);
-    }
-    ForTheRest(i, end, prefetch, [&](int64_t j, auto lanes) { add(j, lanes, a0, b0); });
-    i = end;
-    total.first += SumLanes((a0 + a1) + (a2 + a3));
-    total.second += SumLanes((b0 + b1) + (b2 + b3));
+inline Sums SumAlongChunk(Columns columns, Prefetch prefetch, F add) {
+  auto [i, end] = columns;
+  Floats a0{}, a1{}, a2{}, a3{}, b0{}, b1{}, b2{}, b3{};
+  for (; i + kStep <= end; i += kStep) {
+    prefetch(i);
+    add(i, Whole{}, a0, b0);
+    add(i + kLanes, Whole{}, a1, b1);
+    add(i + 2 * kLanes, Whole{}, a2, b2);
+    add(i + 3 * kLanes, Whole{}, a3, b3);
   }
+  ForTheRest({i, end}, prefetch, [&](int64_t j, auto lanes) { add(j, lanes, a0, b0); });
+  const QuadFloats halves =
+      AddPairs(FoldToQuad((a0 + a1) + (a2 + a3)), FoldToQuad((b0 + b1) + (b2 + b3)));
+  const QuadFloats sums = AddPairs(halves, halves);
+  return {sums[0], sums[1]};
+}
+
+template <class F>
+inline Sums SumAlongRow(int64_t width, F add) {
+  Sums total{};
+  for (int64_t i = 0; i < width; i += kChunkColumns)
+    total += SumAlongChunk({i, Min(width, i + kChunkColumns)}, kNoPrefetch, add);
   return total;
 }
 

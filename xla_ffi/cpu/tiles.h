@@ -1,9 +1,10 @@
 // How the kernels move rows through the cache.
 //
 // The first pass over a row leaves what later passes need in scratch, so each array crosses memory
-// once. A tile of narrow rows goes through each pass together, so that one row's horizontal sums
-// and square root overlap with its neighbours'. The later passes prefetch the next tile, which
-// keeps memory busy while they compute.
+// once. The passes take a tile at a time, which is a few narrow rows or a strip of a wide one.
+// Narrow rows go together so that one's horizontal sums and square root overlap with another's.
+// Wide rows are cut so that reading and writing take short turns: memory is quickest when it does
+// both at once. Each pass also prefetches a part of the tile that will be read next.
 #pragma once
 
 #include "cpu/dispatch.h"
@@ -14,8 +15,8 @@ namespace {
 
 constexpr int64_t kMaxTileRows = 16;
 
-// A wider row would leave the cache again before its turn came.
-constexpr int64_t kMaxPrefetchWidth = 1 << 15;
+// A tile that is more elements ahead would leave the cache again before its turn came.
+constexpr int64_t kMaxPrefetchDistance = 1 << 15;
 
 // Past this much traffic, the outputs would not stay in cache for their reader anyway.
 constexpr int64_t kMinStreamedBytes = 12 << 20;
@@ -24,22 +25,60 @@ constexpr int64_t kMinStreamedBytes = 12 << 20;
 constexpr int64_t kMinRaggedStreamedWidth = 512;
 
 // A pass is compiled alone, with all that it calls: inlined into one function, they spill
-// registers.
+// registers. Its references are __restrict, or it would read all their fields again for each row.
 #define DEEPNORM_PASS __attribute__((noinline, flatten))
 
-// The rows [first, first + count) of a group. In a scratch line they start `stride` floats apart.
+// Some columns of a group's rows [first, first + count).
 struct Tile {
-  int64_t group, first, count, stride, capacity;
+  int64_t group, first, count;
+  Columns columns;
+  int64_t stride;   // In a scratch line, the rows start this many floats apart.
+  int64_t to_next;  // The tile that is read next starts this many elements after this one.
 };
 
-// A full tile's rows are a multiple of kMultiple. A scratch line must hold that many.
-template <int kMultiple = 1, class F>
-void ForEachTile(RowRange rows, int64_t width, F f) {
-  const int64_t stride = (width + kLanes - 1) / kLanes * kLanes;
-  const int64_t capacity = Min(kMaxTileRows, LineFloats(width) / stride / kMultiple * kMultiple);
-  for (int64_t first = rows.begin; first < rows.end; first += capacity) {
-    f(Tile{rows.group, first, Min(capacity, rows.end - first), stride, capacity});
+// Cuts a range of rows into tiles. A full tile's rows are a multiple of `multiple`, and a scratch
+// line must hold that many.
+struct Tiling {
+  Tiling(RowRange rows, int64_t width, int64_t multiple = 1)
+      : rows(rows),
+        width(width),
+        stride(RoundUp(width, kLanes)),
+        capacity(Min(kMaxTileRows, LineFloats(width) / stride / multiple * multiple)) {}
+
+  Tile At(int64_t first, Columns columns, int64_t to_next) const {
+    return {rows.group, first, Min(capacity, rows.end - first), columns, stride, to_next};
   }
+  Tile WholeRowsAt(int64_t first) const { return At(first, {0, width}, capacity * width); }
+
+  RowRange rows;
+  int64_t width, stride, capacity;
+};
+
+// A row's strips are nearly equal, and each is a whole number of dropout's longest steps.
+inline int64_t StripColumns(int64_t width) {
+  if (width <= kChunkColumns) return width;
+  const int64_t strips = RoundUp(width, kChunkColumns) / kChunkColumns;
+  return RoundUp(width, strips * 4 * kStep) / strips;
+}
+
+// Calls read(tile) on all of a row's columns, in order, and then write(tile) on them all. A strip
+// is written just before the next row's takes its place in scratch.
+template <class Read, class Write>
+void ReadAndWriteInTurns(RowRange rows, int64_t width, Read read, Write write) {
+  const Tiling tiling(rows, width);
+  const int64_t strip = StripColumns(width), capacity = tiling.capacity;
+  // A row that starts inside a cache line is written whole, or each strip would have ragged ends.
+  const bool is_even = width % 32 == 0;
+  int64_t first = rows.begin;
+  for (; first < rows.end; first += capacity) {
+    for (int64_t begin = 0; begin < width; begin += strip) {
+      const Columns columns{begin, Min(begin + strip, width)};
+      if (first > rows.begin && (is_even || begin == 0))
+        write(tiling.At(first - capacity, is_even ? columns : Columns{0, width}, capacity * width));
+      read(tiling.At(first, columns, capacity * strip));
+    }
+  }
+  write(tiling.WholeRowsAt(first - capacity));
 }
 
 template <class T>
@@ -62,10 +101,12 @@ const T* RowIfAny(const void* array, int64_t row, int64_t width) {
 template <class T>
 class NextTile {
  public:
-  NextTile(const Call& call, const void* array, Tile tile) : row_bytes_(call.width * sizeof(T)) {
-    const int64_t row = tile.first + tile.capacity;
-    if (array && row < call.groups * call.rows && call.width <= kMaxPrefetchWidth)
-      first_ = reinterpret_cast<const char*>(Row<T>(array, row, call.width));
+  NextTile(const Call& call, const void* array, const Tile& tile)
+      : row_bytes_(call.width * sizeof(T)) {
+    const int64_t next = tile.first * call.width + tile.to_next;
+    if (array && next < call.groups * call.rows * call.width &&
+        tile.to_next <= kMaxPrefetchDistance)
+      first_ = reinterpret_cast<const char*>(static_cast<const T*>(array) + next);
   }
 
   // For a loop over this tile's row r.

@@ -46,7 +46,6 @@ inline Floats Narrow(Floats v, float) { return v; }
 
 // Each instruction set defines:
 //   MulAdd         a*b + c. The build turns contraction off, so it always rounds the same way.
-//   SumLanes       The sum of a vector's lanes.
 //   Widen, Narrow  Conversions from and to 16 bits, rounding to nearest even and keeping NaN.
 //   Stream, Fence  An aligned store that may bypass the cache, and what makes it visible.
 #if defined(__AVX512F__)
@@ -55,13 +54,6 @@ inline Floats Narrow(Floats v, float) { return v; }
 constexpr __mmask16 kAll = 0xffff;
 
 inline Floats MulAdd(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
-inline float SumLanes(Floats v) {
-  const __m256 eight =
-      _mm512_maskz_extractf32x8_ps(0xff, v, 0) + _mm512_maskz_extractf32x8_ps(0xff, v, 1);
-  const __m128 four = _mm256_castps256_ps128(eight) + _mm256_extractf128_ps(eight, 1);
-  const __m128 two = four + _mm_movehl_ps(four, four);
-  return two[0] + two[1];
-}
 inline Floats Widen(Halves v, BF16) {
   return Floats(Words(_mm512_maskz_cvtepu16_epi32(kAll, __m256i(v))) << 16);
 }
@@ -85,11 +77,6 @@ inline void Fence() { _mm_sfence(); }
 #elif defined(__AVX2__)
 
 inline Floats MulAdd(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
-inline float SumLanes(Floats v) {
-  const __m128 four = _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1);
-  const __m128 two = four + _mm_movehl_ps(four, four);
-  return two[0] + two[1];
-}
 inline Floats Widen(Halves v, BF16) {
   const __m256i spread = _mm256_setr_epi16(-1, 0x100, -1, 0x302, -1, 0x504, -1, 0x706, -1, 0x908,
                                            -1, 0xb0a, -1, 0xd0c, -1, 0xf0e);
@@ -109,9 +96,10 @@ inline Floats NarrowPair(Floats first, Floats second, BF16) {
   const __m256i a = _mm256_shuffle_epi8(__m256i(first), apart);
   const __m256i b = _mm256_shuffle_epi8(__m256i(second), apart);
   const __m256i low = _mm256_unpacklo_epi64(a, b), high = _mm256_unpackhi_epi64(a, b);
-  const __m256i one = _mm256_set1_epi16(1);
-  const __m256i past_half = _mm256_subs_epu16(low | (high & one), _mm256_set1_epi16(-0x8000));
-  const __m256i carried = _mm256_adds_epi16(high, _mm256_min_epu16(past_half, one));
+  // The low half carries if its top bit is set. Taking 1 from it makes an even high half win a tie.
+  const __m256i is_even = ~high & _mm256_set1_epi16(1);
+  const __m256i carry = _mm256_srli_epi16(_mm256_subs_epu16(low, is_even), 15);
+  const __m256i carried = _mm256_adds_epi16(high, carry);
   return Floats(_mm256_permute4x64_epi64(_mm256_max_epu16(carried, high), 0xd8));
 }
 inline Floats Widen(Halves v, F16) { return _mm256_cvtph_ps(__m128i(v)); }
@@ -127,7 +115,6 @@ inline void Fence() { _mm_sfence(); }
 inline Words Extend(Halves v) { return __builtin_convertvector(v, Words); }
 inline Halves UpperHalves(Words v) { return __builtin_convertvector(v >> 16, Halves); }
 
-inline float SumLanes(Floats v) { return (v[0] + v[2]) + (v[1] + v[3]); }
 inline Floats Widen(Halves v, BF16) { return Floats(Extend(v) << 16); }
 inline Halves Narrow(Floats v, BF16) { return UpperHalves(RoundToBF16(v)); }
 template <class Vector>
@@ -169,21 +156,32 @@ inline Halves Narrow(Floats v, F16) {
 
 #endif
 
+// Rounds to T's precision.
+template <class T>
+inline Floats Round(Floats v, T) {
+  return Widen(Narrow(v, T{}), T{});
+}
+#if !defined(__AVX512BF16__)
+inline Floats Round(Floats v, BF16) { return Floats(RoundToBF16(v) & 0xffff0000); }
+#endif
+
 using QuadFloats = float __attribute__((vector_size(16)));
 
+// Two steps of summing a vector's lanes: down to four, and then by pairs of neighbours.
+inline QuadFloats FoldToQuad(Floats v) {
+  const auto part = [v](int i) { return QuadFloats{v[i], v[i + 1], v[i + 2], v[i + 3]}; };
+  if constexpr (kLanes == 4) return part(0);
+  const QuadFloats half = part(0) + part(kLanes / 2);
+  return kLanes == 8 ? half : half + (part(kLanes / 4) + part(kLanes / 4 * 3));
+}
+inline QuadFloats AddPairs(QuadFloats a, QuadFloats b) {
+  return QuadFloats{a[0], a[2], b[0], b[2]} + QuadFloats{a[1], a[3], b[1], b[3]};
+}
+
 // The sum of each vector's lanes.
-inline QuadFloats SumLanesOfFour(const Floats (&vectors)[4]) {
-  const auto fold = [](Floats v) {
-    const auto part = [v](int i) { return QuadFloats{v[i], v[i + 1], v[i + 2], v[i + 3]}; };
-    if constexpr (kLanes == 4) return part(0);
-    const QuadFloats half = part(0) + part(kLanes / 2);
-    return kLanes == 8 ? half : half + (part(kLanes / 4) + part(kLanes / 4 * 3));
-  };
-  const auto pairs = [](QuadFloats a, QuadFloats b) {
-    return QuadFloats{a[0], a[2], b[0], b[2]} + QuadFloats{a[1], a[3], b[1], b[3]};
-  };
-  return pairs(pairs(fold(vectors[0]), fold(vectors[1])),
-               pairs(fold(vectors[2]), fold(vectors[3])));
+inline QuadFloats SumLanesOfFour(const Floats (&v)[4]) {
+  return AddPairs(AddPairs(FoldToQuad(v[0]), FoldToQuad(v[1])),
+                  AddPairs(FoldToQuad(v[2]), FoldToQuad(v[3])));
 }
 
 // Moves only a vector's first bytes. The others read as zero.
