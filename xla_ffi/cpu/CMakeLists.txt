@@ -6,6 +6,9 @@ function(add_cpu_kernels isa)
   target_link_libraries(cpu_${isa} PRIVATE common)
   target_compile_definitions(cpu_${isa} PRIVATE DEEPNORM_ISA=${isa} DEEPNORM_ISA_NAME="${isa}")
   target_compile_options(cpu_${isa} PRIVATE -ffp-contract=off -fno-math-errno ${ARGN})
+  # Clang's `flatten` inlines one level only, and Zig keeps the frame pointer unless it is told.
+  target_compile_options(cpu_${isa} PRIVATE
+    "$<$<CXX_COMPILER_ID:Clang,AppleClang>:-fomit-frame-pointer;-mllvm;-inline-threshold=5000>")
   target_sources(cpu PRIVATE $<TARGET_OBJECTS:cpu_${isa}>)
 endfunction()
 

@@ -97,7 +97,7 @@ inline void ForTheRest(Columns columns, Prefetch prefetch, F f) {
 template <class Prefetch, class F>
 inline void ForEachVector(Columns columns, Prefetch prefetch, F f) {
   auto [i, end] = columns;
-  for (; i + kStep <= end; i += kStep) {
+  for (; i <= end - kStep; i += kStep) {
     prefetch(i);
     f(i, Whole{}), f(i + kLanes, Whole{}), f(i + 2 * kLanes, Whole{}), f(i + 3 * kLanes, Whole{});
   }
@@ -120,8 +120,10 @@ inline Output<T, Finish> OutputTo(T* row, Finish finish) {
   return {row, finish};
 }
 
+// For a row that is not null.
 template <class T>
 inline auto OutputTo(T* row) {
+  if (!row) __builtin_unreachable();
   return OutputTo(row, [](Floats value, int64_t, auto) { return value; });
 }
 
@@ -133,7 +135,7 @@ inline void WriteRow(Columns columns, bool streamed, Prefetch prefetch, Make mak
   const int64_t end = columns.end;
   int64_t i = columns.begin;
   const auto by_steps = [&](auto lanes) {
-    for (; i + kStep <= end; i += kStep) {
+    for (; i <= end - kStep; i += kStep) {
       prefetch(i);
       const int64_t j = i + kLanes, k = j + kLanes, l = k + kLanes;
       const Floats a = make(i, lanes), b = make(j, lanes), c = make(k, lanes), d = make(l, lanes);
@@ -187,7 +189,7 @@ template <class Prefetch, class F>
 inline Sums SumAlongChunk(Columns columns, Prefetch prefetch, F add) {
   auto [i, end] = columns;
   Floats a0{}, a1{}, a2{}, a3{}, b0{}, b1{}, b2{}, b3{};
-  for (; i + kStep <= end; i += kStep) {
+  for (; i <= end - kStep; i += kStep) {
     prefetch(i);
     add(i, Whole{}, a0, b0);
     add(i + kLanes, Whole{}, a1, b1);
@@ -195,9 +197,9 @@ inline Sums SumAlongChunk(Columns columns, Prefetch prefetch, F add) {
     add(i + 3 * kLanes, Whole{}, a3, b3);
   }
   ForTheRest({i, end}, prefetch, [&](int64_t j, auto lanes) { add(j, lanes, a0, b0); });
-  const QuadFloats halves =
-      AddPairs(FoldToQuad((a0 + a1) + (a2 + a3)), FoldToQuad((b0 + b1) + (b2 + b3)));
-  const QuadFloats sums = AddPairs(halves, halves);
+  const QuadFloats a = FoldToQuad((a0 + a1) + (a2 + a3)), b = FoldToQuad((b0 + b1) + (b2 + b3));
+  const QuadFloats both = QuadFloats{a[0], b[0], a[1], b[1]} + QuadFloats{a[2], b[2], a[3], b[3]};
+  const QuadFloats sums = both + QuadFloats{both[2], both[3], both[0], both[1]};
   return {sums[0], sums[1]};
 }
 

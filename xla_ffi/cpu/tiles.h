@@ -112,7 +112,7 @@ class NextTile {
   // For a loop over this tile's row r.
   auto Prefetcher(int64_t r) const {
     return [first = first_, offset = r * row_bytes_](int64_t column) {
-      if (!first) return;
+      if (__builtin_expect(!first, false)) return;
       asm volatile("");  // Without it, GCC finds that this has no effect, and drops its calls.
       for (size_t byte = 0; byte < kStep * sizeof(T); byte += 64)
         __builtin_prefetch(first + offset + column * sizeof(T) + byte);

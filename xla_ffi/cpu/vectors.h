@@ -91,8 +91,9 @@ inline Halves Narrow(Floats v, BF16) {
 // all results of arithmetic are; saturating keeps the carry out of its sign.
 #define DEEPNORM_NARROWS_PAIRS
 inline Floats NarrowPair(Floats first, Floats second, BF16) {
-  const __m256i apart = _mm256_setr_epi64x(0x0d0c090805040100, 0x0f0e0b0a07060302,
-                                           0x0d0c090805040100, 0x0f0e0b0a07060302);
+  __m256i apart = _mm256_setr_epi64x(0x0d0c090805040100, 0x0f0e0b0a07060302, 0x0d0c090805040100,
+                                     0x0f0e0b0a07060302);
+  asm("" : "+x"(apart));  // If clang knows the pattern, it makes eight shuffles of these four.
   const __m256i a = _mm256_shuffle_epi8(__m256i(first), apart);
   const __m256i b = _mm256_shuffle_epi8(__m256i(second), apart);
   const __m256i low = _mm256_unpacklo_epi64(a, b), high = _mm256_unpackhi_epi64(a, b);
@@ -167,21 +168,21 @@ inline Floats Round(Floats v, BF16) { return Floats(RoundToBF16(v) & 0xffff0000)
 
 using QuadFloats = float __attribute__((vector_size(16)));
 
-// Two steps of summing a vector's lanes: down to four, and then by pairs of neighbours.
+// Adds a vector's lanes until four are left.
 inline QuadFloats FoldToQuad(Floats v) {
   const auto part = [v](int i) { return QuadFloats{v[i], v[i + 1], v[i + 2], v[i + 3]}; };
   if constexpr (kLanes == 4) return part(0);
   const QuadFloats half = part(0) + part(kLanes / 2);
   return kLanes == 8 ? half : half + (part(kLanes / 4) + part(kLanes / 4 * 3));
 }
-inline QuadFloats AddPairs(QuadFloats a, QuadFloats b) {
-  return QuadFloats{a[0], a[2], b[0], b[2]} + QuadFloats{a[1], a[3], b[1], b[3]};
-}
 
 // The sum of each vector's lanes.
 inline QuadFloats SumLanesOfFour(const Floats (&v)[4]) {
-  return AddPairs(AddPairs(FoldToQuad(v[0]), FoldToQuad(v[1])),
-                  AddPairs(FoldToQuad(v[2]), FoldToQuad(v[3])));
+  const auto pairs = [](QuadFloats a, QuadFloats b) {
+    return QuadFloats{a[0], a[2], b[0], b[2]} + QuadFloats{a[1], a[3], b[1], b[3]};
+  };
+  return pairs(pairs(FoldToQuad(v[0]), FoldToQuad(v[1])),
+               pairs(FoldToQuad(v[2]), FoldToQuad(v[3])));
 }
 
 // Moves only a vector's first bytes. The others read as zero.
