@@ -11,7 +11,7 @@ FLOORS := jax==0.8.1 ml_dtypes==0.5.4 equinox==0.13.0 keras==3.11.0
 NEWEST_PYTHON ?= $(shell prefix=$$(pyenv prefix $$(pyenv latest 3 2>/dev/null) 2>/dev/null) && echo $$prefix/bin/python || echo $(PYTHON))
 QUICK_AND_VERSIONED := versioned and not (slow or release or huge or models)
 RUN := $(VENV)/bin/python -m
-NATIVE_SOURCES := pyproject.toml CMakeLists.txt $(shell find xla_ffi -type f)
+NATIVE_SOURCES := pyproject.toml CMakeLists.txt $(wildcard toolchain/*.*) $(shell find xla_ffi -type f)
 CXX_FILES = $(shell find xla_ffi tests benchmarks -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
 # With ccache and one name for the compiler, pip's builds and the tests' share their objects.

@@ -1,4 +1,5 @@
-# The part of .ci/run that needs only Python and a C++ compiler. This workflow has never been run.
+# The quick part of .ci/run, and the CPU's tests of numbers on each platform.
+# This workflow has never been run.
 name: tests
 
 on:
@@ -22,3 +23,19 @@ jobs:
           python-version: "3.11"
           cache: pip
       - run: make lint docs test
+
+  platforms:
+    strategy:
+      fail-fast: false
+      matrix:
+        runner: [ubuntu-24.04, ubuntu-24.04-arm, macos-15, windows-2025]
+    runs-on: ${{ matrix.runner }}
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: python -m pip install . pytest hypothesis filelock
+      - run: python -m jax_deepnorm
+      - run: python -m pytest --implementation=cpu tests/numerics tests/backends/test_sweeps.py

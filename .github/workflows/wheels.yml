@@ -1,4 +1,4 @@
-# Builds the sdist and Linux wheels, as [tool.cibuildwheel] in pyproject.toml describes.
+# Builds the sdist and the wheels, as [tool.cibuildwheel] in pyproject.toml describes.
 # This workflow has never been run.
 name: wheels
 
@@ -14,11 +14,11 @@ jobs:
   wheels:
     strategy:
       matrix:
-        runner: [ubuntu-24.04, ubuntu-24.04-arm]
+        runner: [ubuntu-24.04, ubuntu-24.04-arm, macos-15, windows-2025]
     runs-on: ${{ matrix.runner }}
     steps:
       - uses: actions/checkout@v4
-      - run: pipx run "cibuildwheel>=3,<4"
+      - run: pipx run "cibuildwheel==4.*"
       - uses: actions/upload-artifact@v4
         with:
           name: wheels-${{ matrix.runner }}

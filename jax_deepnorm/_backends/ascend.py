@@ -4,6 +4,7 @@ import concurrent.futures
 import functools
 import math
 import os
+from types import ModuleType
 from typing import get_args
 
 import jax
@@ -57,7 +58,7 @@ class Ascend(NativeBackend):
 
     def has(self, norm: Norm) -> bool:
         try:
-            NATIVE.load().ascend_library(norm == "rms")
+            _binding().ascend_library(norm == "rms")
         except RuntimeError:
             return False
         return True
@@ -112,6 +113,13 @@ class Ascend(NativeBackend):
         return str(NATIVE.load().ascend_refusal(_soc(call), rms, *dtypes, *sizes))
 
 
+def _binding() -> ModuleType:
+    native = NATIVE.load()
+    if not hasattr(native, "ascend_offload"):
+        raise Unavailable("Huawei's toolkit, CANN, exists only for Linux")
+    return native
+
+
 def _soc(call: Call) -> str:
     """The SoC name of the call's card, or "" if this process has no device on that platform."""
     return _card(call.platform)[1] if modules.local_device(call.platform) else ""
@@ -148,7 +156,7 @@ def _ready(platform: str, norm: Norm) -> str:
 
 def _card(platform: str) -> tuple[int, str]:
     """The number and the SoC name of the card that a live platform uses."""
-    native = NATIVE.load()
+    native = _binding()
     try:
         if platform == "cpu":
             card = native.ascend_offload_device()

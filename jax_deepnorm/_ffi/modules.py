@@ -31,14 +31,17 @@ class Module:
         except ImportError as error:
             raise Unavailable(
                 f"its compiled module did not load ({error}); reinstall jax_deepnorm with "
-                f"`{self.install}` and a C++17 compiler"
+                f"`{self.install}`"
             ) from None
 
 
 NATIVE = Module("_jax_deepnorm_native")
 
 # Without --no-build-isolation, pip would build against the oldest supported jaxlib's headers again.
-REBUILD = "pip install scikit-build-core pybind11 cmake && pip install --no-build-isolation ."
+REBUILD = (
+    "pip install scikit-build-core pybind11 cmake ninja ziglang==0.17.1 && "
+    "pip install --no-build-isolation ."
+)
 
 
 @dataclasses.dataclass(frozen=True)

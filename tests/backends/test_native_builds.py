@@ -1,4 +1,4 @@
-"""The C++ alone: under sanitizers, built by clang, and for other processors under QEMU."""
+"""The C++ alone: under sanitizers, and on older processors under QEMU."""
 
 import functools
 import itertools
@@ -26,11 +26,7 @@ def check_cpu(*command, isa, **environment):
 
 @pytest.mark.parametrize(
     ("variant", "isa"),
-    [
-        *(("address", isa) for isa in processor.runnable()),
-        ("thread", "baseline"),
-        *(pytest.param("clang", isa, marks=pytest.mark.release) for isa in processor.runnable()),
-    ],
+    [*(("address", isa) for isa in processor.runnable()), ("thread", "baseline")],
 )
 def test_cpu(variant, isa):
     check_cpu(build(variant, "driver") / "driver", isa=isa, JAX_DEEPNORM_CPU_ISA=isa)
@@ -40,13 +36,6 @@ def test_cpu(variant, isa):
 def test_cpu_with_the_most_tasks_on_many_threads(variant):
     with driver.running(build(variant, "driver") / "driver", "cpu") as cpu:
         cpu.check((1, 8200, 1024), threads=100)
-
-
-@pytest.mark.release
-def test_cpu_on_arm():
-    """Building the driver also compiles the Ascend launch path for aarch64."""
-    program = build("aarch64", "driver", "cpu_handlers", "ascend_handlers") / "driver"
-    check_cpu(require("qemu-aarch64"), "-L", "/usr/aarch64-linux-gnu", program, isa="baseline")
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 build")

@@ -1,13 +1,17 @@
 """Installs as a new user would, into a new environment outside the checkout."""
 
 import os
+import platform
 import shutil
 import sys
+import sysconfig
 
 import pytest
 
 from jax_deepnorm._ffi.modules import REBUILD
-from tests.support.builds import ROOT, check, require
+from tests.project.test_docs import BLOCKS
+from tests.support import conda, processor
+from tests.support.builds import ROOT, STRICT, check, require
 
 pytestmark = pytest.mark.release
 
@@ -24,8 +28,8 @@ print("native" if "jax_deepnorm_cpu_bwd" in compiled.as_text() else "jnp", jax_d
 
 
 class Environment:
-    def __init__(self, directory):
-        check(sys.executable, "-m", "venv", directory / "venv")
+    def __init__(self, directory, python=sys.executable):
+        check(python, "-m", "venv", directory / "venv")
         self.directory, self.python = directory, directory / "venv/bin/python"
 
     def pip(self, *arguments, **variables):
@@ -52,17 +56,74 @@ UNOPTIMISED = ("-C", "cmake.build-type=None", "-C", "cmake.define.TARGETS_X86_64
 CUDA = ("-C", "cmake.define.JAX_DEEPNORM_CUDA=ON")
 
 
-def test_from_an_sdist(environment, tmp_path):
-    check(sys.executable, "-m", "build", "--sdist", "--outdir", tmp_path, ROOT)
-    environment.install(*tmp_path.glob("*.tar.gz"), *UNOPTIMISED)
+@pytest.fixture(scope="module")
+def sdist(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("sdist")
+    check(sys.executable, "-m", "build", "--sdist", "--outdir", directory, ROOT)
+    return next(directory.glob("*.tar.gz"))
+
+
+@pytest.fixture
+def no_compiler(tmp_path):
+    """Variables that hide every compiler, linker and build tool."""
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/git").symlink_to(require("git"))
+    return {"PATH": str(tmp_path / "bin"), "CXX": "", "CMAKE_CXX_COMPILER_LAUNCHER": ""}
+
+
+def test_from_an_sdist(environment, sdist):
+    environment.install(sdist, *UNOPTIMISED)
     environment.assert_native()
     # In the repository's root the checkout shadows the package, and must still find the kernels.
     assert environment.gradient(cwd=ROOT).stdout.startswith(f"native {ROOT}/jax_deepnorm/")
 
 
-def test_from_git_with_clang(environment):
-    environment.install(f"git+file://{ROOT}", *UNOPTIMISED, CXX=require("clang++"))
+def test_from_git_with_no_compiler(environment, no_compiler):
+    environment.install(f"git+file://{ROOT}", *UNOPTIMISED, **no_compiler)
     environment.assert_native()
+
+
+def test_a_manylinux_wheel_from_an_sdist_with_no_compiler(
+    environment, sdist, no_compiler, tmp_path
+):
+    environment.pip("wheel", "--no-deps", "--wheel-dir", tmp_path, sdist, *STRICT, **no_compiler)
+    repair = "repair", "--only-plat", "--plat", f"manylinux_2_28_{platform.machine()}"
+    with_patchelf = os.environ | {"PATH": sysconfig.get_path("scripts")}
+    wheel = next(tmp_path.glob("*.whl"))
+    check(require("auditwheel"), *repair, wheel, cwd=tmp_path, env=with_patchelf)
+    wheel = next(tmp_path.glob("wheelhouse/*manylinux_2_28*.whl"))
+    environment.install(wheel, "pytest", "hypothesis", "filelock")
+    environment.assert_native()
+    on_the_kernels = os.environ | {"JAX_DEEPNORM_IMPLEMENTATION": "cpu"}
+    check(environment.python, "-c", BLOCKS["README.md 0"], cwd=tmp_path, env=on_the_kernels)
+
+    report = check(environment.python, "-m", "jax_deepnorm", cwd=tmp_path).stdout
+    assert f" {processor.runnable()[0]} kernels" in report
+    tests = "--implementation=cpu", "tests/numerics", "tests/backends/test_sweeps.py"
+    for name in processor.runnable():
+        forced = os.environ | {"JAX_DEEPNORM_CPU_ISA": name}
+        check(environment.python, "-m", "pytest", *tests, cwd=ROOT, env=forced)
+
+
+def test_a_free_threaded_python_stays_so(tmp_path):
+    python = conda.create(tmp_path / "python", "python-freethreading=3.14") / "bin/python"
+    environment = Environment(tmp_path, python)
+    environment.install(ROOT, *UNOPTIMISED)
+    environment.assert_native()
+    script = """if True:
+        import concurrent.futures, sys, numpy as np
+        from jax_deepnorm import backends, layer_norm
+
+        def norm(seed):
+            assert any(each.available for each in backends() if each.name == "cpu")
+            x = np.random.default_rng(seed % 8).normal(size=(300, 512)).astype(np.float32)
+            return np.asarray(layer_norm(x, implementation="cpu")).tobytes()
+
+        with concurrent.futures.ThreadPoolExecutor(8) as pool:
+            assert list(pool.map(norm, range(200))) == list(map(norm, range(8))) * 25
+        assert not sys._is_gil_enabled()
+    """
+    check(environment.python, "-c", script, cwd=tmp_path)
 
 
 def test_the_cure_for_refused_handlers_builds_against_the_installed_jaxlib(environment):
@@ -80,11 +141,11 @@ def test_the_cure_for_refused_handlers_builds_against_the_installed_jaxlib(envir
     environment.assert_native()
 
 
-def test_with_no_compiler(environment):
+def test_the_jnp_formulas_alone(environment):
     environment.install(ROOT, "-C", "wheel.cmake=false", CC="false", CXX="false")
     done = environment.gradient()
     assert done.stdout.startswith("jnp ")
-    assert done.stderr.count("RuntimeWarning") == 1 and "C++17 compiler" in done.stderr
+    assert done.stderr.count("RuntimeWarning") == 1 and "reinstall jax_deepnorm" in done.stderr
 
 
 def test_from_a_wheel_with_cuda_built_by_pip_alone(environment, tmp_path):

@@ -16,6 +16,9 @@ from tests.support import processor
 
 ROOT = pathlib.Path(__file__).parents[2]
 
+WERROR = f"JAX_DEEPNORM_WERROR={'ON' if os.environ.get('CI') else 'OFF'}"
+STRICT = "-C", f"cmake.define.{WERROR}"  # For pip.
+
 VARIANTS = {
     # The stand-ins need none of the CPU's faster kernels, which take longest to build.
     "plain": {"CMAKE_BUILD_TYPE": "Release", "TARGETS_X86_64": "OFF"},
@@ -26,12 +29,9 @@ VARIANTS = {
         "COMPILES_AVX512": "avx512" in processor.runnable(),
     },
     "thread": {"CMAKE_CXX_FLAGS": "-O0 -g1 -fsanitize=thread", "TARGETS_X86_64": "OFF"},
-    "clang": {"CMAKE_CXX_FLAGS": "-O2", "CMAKE_CXX_COMPILER": "clang++"},
     "aarch64": {
-        "CMAKE_CXX_FLAGS": "-O2",
-        "CMAKE_CXX_COMPILER": "aarch64-linux-gnu-g++",
-        "CMAKE_SYSTEM_NAME": "Linux",
-        "CMAKE_SYSTEM_PROCESSOR": "aarch64",
+        "CMAKE_BUILD_TYPE": "Release",
+        "CMAKE_TOOLCHAIN_FILE": ROOT / "toolchain/zig.cmake",
     },
 }
 
@@ -55,14 +55,20 @@ def build(variant, *targets):
     if sys.platform != "linux":
         pytest.skip("the stand-ins need Linux")
     settings, directory = VARIANTS[variant], ROOT / "build" / "tests" / variant
-    require(settings.get("CMAKE_CXX_COMPILER", "c++"))
+    environment = dict(os.environ)
+    if variant == "aarch64":
+        environment["JAX_DEEPNORM_ZIG_DIRECTORY"] = pytest.importorskip("ziglang").__path__[0]
+        environment["JAX_DEEPNORM_ZIG_TARGET"] = "aarch64-linux-gnu.2.27"
+    else:
+        require("c++")
     directory.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(directory / "lock"):
         check(
             *(require("cmake"), "-S", ROOT / "tests/support/native", "-B", directory),
             *(f"-D{name}={value}" for name, value in settings.items()),
-            f"-DXLA_FFI_INCLUDE_DIR={jax.ffi.include_dir()}",
-            f"-DJAX_DEEPNORM_WERROR={'ON' if os.environ.get('CI') else 'OFF'}",
+            *(f"-DXLA_FFI_INCLUDE_DIR={jax.ffi.include_dir()}", f"-D{WERROR}"),
+            env=environment,
         )
-        check(require("cmake"), "--build", directory, "-j", os.cpu_count(), "--target", *targets)
+        targets = "-j", os.cpu_count(), "--target", *targets
+        check(require("cmake"), "--build", directory, *targets, env=environment)
     return directory

@@ -48,10 +48,8 @@ void Job::Allocate(const Call& call, int64_t scratch_lines, int64_t partial_line
     memory_ = spare->floats;
     return;
   }
-  void* memory = nullptr;
-  if (posix_memalign(&memory, 64, bytes) != 0) throw std::bad_alloc();
-  allocated_.reset(memory_ = static_cast<float*>(memory));
-  AdviseHugePages(memory, bytes);
+  allocated_.reset(memory_ = static_cast<float*>(operator new(bytes, kAlignment)));
+  AdviseHugePages(memory_, bytes);
 }
 
 RowRange Job::Rows(const Call& call, int64_t slice) const {

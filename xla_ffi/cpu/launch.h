@@ -2,8 +2,8 @@
 #pragma once
 
 #include <atomic>
-#include <cstdlib>
 #include <memory>
+#include <new>
 #include <variant>
 
 #include "common/calls.h"
@@ -40,8 +40,10 @@ class Job {
   void Wait() const noexcept;
 
  private:
+  static constexpr std::align_val_t kAlignment{64};
+
   struct Free {
-    void operator()(float* memory) const { std::free(memory); }
+    void operator()(float* memory) const { operator delete(memory, kAlignment); }
   };
 
   void Allocate(const Call& call, int64_t scratch_lines, int64_t partial_lines, Spare* spare);

@@ -24,9 +24,11 @@ class ResultPages {
     uintptr_t begin = 0, end = 0;
   };
 
+#if defined(__linux__)
   uintptr_t data_ = 0;
   int64_t row_bytes_ = 0;
   Range untouched_[2];
+#endif
 };
 
 }  // namespace deepnorm::cpu

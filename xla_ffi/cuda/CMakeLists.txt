@@ -14,7 +14,8 @@ check_language(CUDA)
 if(NOT CMAKE_CUDA_COMPILER)
   message(FATAL_ERROR
     "JAX_DEEPNORM_CUDA is ON, but no working nvcc was found. Set the environment variable "
-    "JAX_DEEPNORM_CUDA=ON to have pip fetch one, or put yours on PATH, or point CUDACXX at it.")
+    "JAX_DEEPNORM_CUDA=ON to have pip fetch one, or put yours on PATH, or point CUDACXX at it. "
+    "nvcc also needs GCC or clang, which pip cannot fetch.")
 endif()
 if(DEFINED CMAKE_CUDA_ARCHITECTURES OR DEFINED ENV{CUDAARCHS})
   set(chosen TRUE)

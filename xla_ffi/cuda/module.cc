@@ -2,7 +2,7 @@
 #include "common/handlers.h"
 #include "cuda/device.h"
 
-PYBIND11_MODULE(_jax_deepnorm_cuda, module) {
+PYBIND11_MODULE(_jax_deepnorm_cuda, module, pybind11::mod_gil_not_used()) {
   module.attr("ffi_version") = deepnorm::FfiVersion();
   module.attr("cuda") = deepnorm::Capsules(deepnorm::CudaHandlers());
   module.attr("architectures") = DEEPNORM_ARCHITECTURES;

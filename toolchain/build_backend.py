@@ -1,0 +1,121 @@
+"""Builds with scikit-build-core, and has pip fetch a compiler if the machine has none that works.
+
+That compiler is Zig's, which is clang with each system's headers and libraries, from PyPI.
+"""
+
+import contextlib
+import importlib.resources
+import os
+import pathlib
+import shlex
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Iterator
+
+from scikit_build_core import build
+from scikit_build_core.build import (
+    build_sdist,
+    get_requires_for_build_sdist,
+    prepare_metadata_for_build_editable,
+    prepare_metadata_for_build_wheel,
+)
+
+__all__ = [
+    "build_editable",
+    "build_sdist",
+    "build_wheel",
+    "get_requires_for_build_editable",
+    "get_requires_for_build_sdist",
+    "get_requires_for_build_wheel",
+    "prepare_metadata_for_build_editable",
+    "prepare_metadata_for_build_wheel",
+]
+
+Settings = dict[str, list[str] | str] | None
+
+ZIG = "ziglang==0.17.*"
+
+# Setting this chooses Zig even where there is a compiler. The tests cross-compile with it.
+TARGET = "JAX_DEEPNORM_ZIG_TARGET"
+
+# It needs a linker, C++17's library and the vector extensions that the kernels are written in.
+PROBE = """
+#include <variant>
+using Floats = float __attribute__((vector_size(16)));
+using Ints = int __attribute__((vector_size(16)));
+int main() { return std::variant<int>(__builtin_convertvector(Floats{}, Ints)[0]).index(); }
+"""
+
+
+def works(compiler: str) -> bool:
+    with tempfile.TemporaryDirectory() as directory:
+        pathlib.Path(directory, "probe.cc").write_text(PROBE)
+        command = [*shlex.split(compiler), "-std=c++17", "probe.cc"]
+        try:
+            return subprocess.run(command, cwd=directory, capture_output=True).returncode == 0
+        except OSError:
+            return False
+
+
+def own_compiler() -> str | None:
+    # MSVC lacks the vector extensions, and MinGW's GCC misaligns AVX's vectors on the stack.
+    if sys.platform == "win32" or os.environ.get(TARGET):
+        return None
+    named = os.environ.get("CXX")
+    return next(filter(works, [named] if named else ["c++", "g++", "clang++"]), None)
+
+
+def own_target() -> str:
+    """With the oldest system that jaxlib runs on, and no instruction that a processor may lack."""
+    if sys.platform == "win32":
+        return "x86_64-windows-gnu"
+    if sys.platform == "darwin":
+        return "aarch64-macos.11.0"
+    return f"{sysconfig.get_platform().removeprefix('linux-')}-linux-gnu.2.27"
+
+
+def choose_compiler(settings: Settings) -> list[str]:
+    """Tells CMake the choice, through the environment. Returns the packages that it needs."""
+    if str((settings or {}).get("wheel.cmake")).lower() == "false":
+        return []
+    if compiler := own_compiler():
+        os.environ["CXX"] = compiler
+        return []
+    os.environ["CMAKE_GENERATOR"] = "Ninja"
+    return [ZIG]
+
+
+@contextlib.contextmanager
+def compiler_for(settings: Settings) -> Iterator[None]:
+    # Zig could not use its cache again, since pip installs it in a new place each time.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
+        if choose_compiler(settings):
+            os.environ[TARGET] = os.environ.get(TARGET) or own_target()
+            os.environ["JAX_DEEPNORM_ZIG_DIRECTORY"] = str(importlib.resources.files("ziglang"))
+            os.environ["CMAKE_TOOLCHAIN_FILE"] = str(pathlib.Path(__file__).with_name("zig.cmake"))
+            os.environ.setdefault("ZIG_GLOBAL_CACHE_DIR", cache)
+        yield
+
+
+def get_requires_for_build_wheel(config_settings: Settings = None) -> list[str]:
+    return choose_compiler(config_settings) + build.get_requires_for_build_wheel(config_settings)
+
+
+def get_requires_for_build_editable(config_settings: Settings = None) -> list[str]:
+    return choose_compiler(config_settings) + build.get_requires_for_build_editable(config_settings)
+
+
+def build_wheel(
+    wheel_directory: str, config_settings: Settings = None, metadata_directory: str | None = None
+) -> str:
+    with compiler_for(config_settings):
+        return build.build_wheel(wheel_directory, config_settings, metadata_directory)
+
+
+def build_editable(
+    wheel_directory: str, config_settings: Settings = None, metadata_directory: str | None = None
+) -> str:
+    with compiler_for(config_settings):
+        return build.build_editable(wheel_directory, config_settings, metadata_directory)
