@@ -7,6 +7,7 @@ import contextlib
 import importlib.resources
 import os
 import pathlib
+import re
 import shlex
 import subprocess
 import sys
@@ -49,22 +50,39 @@ int main() { return std::variant<int>(__builtin_convertvector(Floats{}, Ints)[0]
 """
 
 
-def works(compiler: str) -> bool:
+def succeeds(*command: str) -> bool:
     with tempfile.TemporaryDirectory() as directory:
         pathlib.Path(directory, "probe.cc").write_text(PROBE)
-        command = [*shlex.split(compiler), "-std=c++17", "probe.cc"]
         try:
             return subprocess.run(command, cwd=directory, capture_output=True).returncode == 0
         except OSError:
             return False
 
 
+def works(compiler: str) -> bool:
+    """As in CMake, it is a path, or a command such as "ccache g++"."""
+    command = [compiler] if os.path.exists(compiler) else shlex.split(compiler)
+    return succeeds(*command, "-std=c++17", "probe.cc")
+
+
 def own_compiler() -> str | None:
     # MSVC lacks the vector extensions, and MinGW's GCC misaligns AVX's vectors on the stack.
     if sys.platform == "win32" or os.environ.get(TARGET):
         return None
-    named = os.environ.get("CXX")
-    return next(filter(works, [named] if named else ["c++", "g++", "clang++"]), None)
+    if named := os.environ.get("CXX"):
+        return named if works(named) else None
+    if sys.platform == "darwin" and not succeeds("xcode-select", "--print-path"):
+        return None  # Its compilers are then stubs, which would open a dialog.
+    return next(filter(works, ["c++", "g++", "clang++"]), None)
+
+
+def is_left_to_user(settings: Settings) -> bool:
+    """Whether the user has told CMake what to compile with, or wants nothing compiled."""
+    given = settings or {}
+    if str(given.get("wheel.cmake")).lower() == "false" or os.environ.get("CMAKE_TOOLCHAIN_FILE"):
+        return True
+    arguments = f"{given} {os.environ.get('CMAKE_ARGS')}"
+    return bool(re.search(r"CMAKE_CXX_COMPILER\b|(?i:toolchain[-_]file|--toolchain)", arguments))
 
 
 def own_target() -> str:
@@ -78,12 +96,15 @@ def own_target() -> str:
 
 def choose_compiler(settings: Settings) -> list[str]:
     """Tells CMake the choice, through the environment. Returns the packages that it needs."""
-    if str((settings or {}).get("wheel.cmake")).lower() == "false":
+    if is_left_to_user(settings):
         return []
     if compiler := own_compiler():
         os.environ["CXX"] = compiler
         return []
+    print(f"Building with {ZIG}, in the place of a compiler of this machine's.")
     os.environ["CMAKE_GENERATOR"] = "Ninja"
+    for only_for_visual_studio in ("CMAKE_GENERATOR_PLATFORM", "CMAKE_GENERATOR_TOOLSET"):
+        os.environ.pop(only_for_visual_studio, None)
     return [ZIG]
 
 

@@ -3,9 +3,7 @@ find_program(zig zig PATHS "$ENV{JAX_DEEPNORM_ZIG_DIRECTORY}" NO_DEFAULT_PATH NO
 set(target "$ENV{JAX_DEEPNORM_ZIG_TARGET}")
 
 set(CMAKE_CXX_COMPILER "${zig}" c++ -target ${target})
-set(CMAKE_CXX_ARCHIVE_CREATE "\"${zig}\" ar qcs <TARGET> <OBJECTS>")
-set(CMAKE_CXX_ARCHIVE_APPEND "\"${zig}\" ar qs <TARGET> <OBJECTS>")
-set(CMAKE_CXX_ARCHIVE_FINISH "")
+set(CMAKE_CXX_CREATE_STATIC_LIBRARY "\"${zig}\" ar qcs <TARGET> <OBJECTS>")
 set(CMAKE_STRIP "" CACHE FILEPATH "")
 
 # Zig compiles its C++ library, for a minute or more, for each mix of these flags that it links with.

@@ -20,6 +20,10 @@ pytestmark = pytest.mark.slow
         ({"CXX": "c++ -nostdinc++"}, None, True),
         ({"JAX_DEEPNORM_ZIG_TARGET": "aarch64-linux-gnu.2.27"}, None, True),
         ({"PATH": ""}, {"wheel.cmake": "false"}, False),
+        ({"PATH": ""}, {"cmake.define.CMAKE_CXX_COMPILER": "/opt/c++"}, False),
+        ({"PATH": "", "CMAKE_ARGS": "-DCMAKE_TOOLCHAIN_FILE=mine.cmake"}, None, False),
+        ({"PATH": "", "CMAKE_TOOLCHAIN_FILE": "mine.cmake"}, None, False),
+        ({"PATH": "", "CMAKE_ARGS": "-DCMAKE_CXX_COMPILER_LAUNCHER=ccache"}, None, True),
     ],
     ids=str,
 )
@@ -27,4 +31,4 @@ def test_a_compiler_is_fetched_only_where_none_works(variables, settings, fetche
     script = f"import build_backend; print(build_backend.get_requires_for_build_wheel({settings}))"
     environment = os.environ | {"PYTHONPATH": "toolchain", "CXX": ""} | variables
     required = check(sys.executable, "-c", script, cwd=ROOT, env=environment).stdout
-    assert ("ziglang" in required) == fetches
+    assert ("ziglang" in required.splitlines()[-1]) == fetches

@@ -44,6 +44,7 @@ def install_for(version, platforms, packages):
 
 def test_macos_compiles_and_links(tmp_path):
     settings = {"CMAKE_SYSTEM_NAME": "Darwin", "CMAKE_INSTALL_NAME_TOOL": "unused"}
+    settings["CMAKE_OSX_ARCHITECTURES"] = "arm64"  # CMake adds this on a Mac.
     module = cross_compiled("aarch64-macos.11.0", tmp_path, **settings)
     mach_o, arm64 = 0xFEEDFACF, 0x0100000C
     assert struct.unpack_from("<II", module) == (mach_o, arm64)
