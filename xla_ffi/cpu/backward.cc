@@ -138,7 +138,7 @@ inline auto WholeGradient(const Backward& call, const Tile& tile, int64_t r,
 template <class X, class Gx, Kind kKind>
 DEEPNORM_PASS void AddToDbias(const Backward& __restrict call, const Tile& __restrict tile,
                               const Scratch& __restrict scratch, float* dbias) {
-  if (!dbias) return;
+  if (!dbias) __builtin_unreachable();
   const NextTile<Gx> next(call, call.gx, tile);
   for (int64_t r = 0; r < tile.count; ++r) {
     const auto residual = ResidualOf<X, Gx, kKind>(call, tile, r, scratch.masks);

@@ -35,7 +35,9 @@ struct EachRow {
   }
   void Read(const float* array, const Tile& tile) {
     std::memcpy(values, array + tile.first, tile.count * sizeof(float));
-    for (int64_t r = tile.count; r % kQuad; ++r) values[r] = values[r - 1];  // As in QuadRows.
+    // As in QuadRows. Clang 22 miscompiles a loop that copies each value from the one before it.
+    const float last = values[tile.count - 1];
+    for (int64_t r = tile.count; r < RoundUp(tile.count, kQuad); ++r) values[r] = last;
   }
   void Write(float* array, const Tile& tile) const {
     std::memcpy(array + tile.first, values, tile.count * sizeof(float));

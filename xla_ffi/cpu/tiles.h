@@ -15,7 +15,7 @@ namespace {
 
 constexpr int64_t kMaxTileRows = 16;
 
-// A tile that is more elements ahead would leave the cache again before its turn came.
+// In elements. What lies further ahead would leave the cache again before its turn came.
 constexpr int64_t kMaxPrefetchDistance = 1 << 15;
 
 // Past this much traffic, the outputs would not stay in cache for their reader anyway.
@@ -54,7 +54,7 @@ struct Tiling {
   int64_t width, stride, capacity;
 };
 
-// A row's strips are nearly equal, and each is a whole number of dropout's longest steps.
+// A row's strips are nearly equal, and all but the last are a multiple of dropout's longest step.
 inline int64_t StripColumns(int64_t width) {
   if (width <= kChunkColumns) return width;
   const int64_t strips = RoundUp(width, kChunkColumns) / kChunkColumns;
