@@ -8,7 +8,7 @@ from unittest import mock
 
 import jax
 
-from benchmarks import printing
+from benchmarks import cases, printing
 from benchmarks.cpu import times
 from benchmarks.cpu.calls import CALLS, Call
 from jax_deepnorm._ffi import custom_call, modules
@@ -25,13 +25,14 @@ def register_other(path: pathlib.Path) -> None:
         jax.ffi.register_ffi_target(modules.target_name(OTHER, target), capsule)
 
 
-def other_timer(call: Call, *args: object) -> timing.Timer:
+def other_timer(call: Call, case: cases.Case, dy: object, passes: str) -> timing.Timer:
     def target_name(_: str, target: str) -> str:
         return modules.target_name(OTHER, target)
 
     with mock.patch.object(custom_call, "target_name", side_effect=target_name) as named:
-        timer = times.timer(call, None, *args)
-        named.reset_mock()
+        timer = times.timer(call, None, case, dy, passes)
+        if passes != "both":  # Checking the results has lowered both passes already.
+            named.reset_mock()
         timer(1)
     assert named.called, "JAX reused a program that calls the installed kernels"
     return timer
