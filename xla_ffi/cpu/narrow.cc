@@ -18,7 +18,8 @@ inline void ForQuad(F f) {
   f(0), f(1), f(2), f(3);
 }
 
-// Calls f(tile) for tiles of whole quads.
+// Calls f(tile) for tiles of whole quads. The passes write {0, width}, not the tile's columns: on
+// rows this short, a start that the compiler does not know costs up to a fifth of the time.
 template <class F>
 void ForEachTile(RowRange rows, int64_t width, F f) {
   const Tiling tiling(rows, width, kQuad);
@@ -124,7 +125,7 @@ DEEPNORM_PASS void WriteOutput(const Forward& __restrict call, const Tile& __res
       const Floats n = (Load(x + i, lanes) - mean) * rstd;
       return MulAdd(n, Load(gamma + i, lanes), Load(beta + i, lanes));
     };
-    WriteRow(tile.columns, streamed, kNoPrefetch, output, OutputTo(y));
+    WriteRow({0, width}, streamed, kNoPrefetch, output, OutputTo(y));
   }
 }
 
@@ -182,7 +183,7 @@ DEEPNORM_PASS void WriteGradient(const Backward& __restrict call, const Tile& __
       const Floats centred = Load(dy + i, lanes) * Load(gamma + i, lanes) + offset;
       return MulAdd(Load(x + i, lanes) - mean, slope, centred) * rstd;
     };
-    WriteRow(tile.columns, streamed, next.Prefetcher(r), gradient, OutputTo(dx));
+    WriteRow({0, width}, streamed, next.Prefetcher(r), gradient, OutputTo(dx));
   }
 }
 
