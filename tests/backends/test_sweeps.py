@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import driver, forms, harness, oracle
 from tests.support.builds import build
-from tests.support.forms import ALONE, FUSED, RMS, SUM, USUAL
+from tests.support.forms import ALONE, FUSED, PRE_NORM, RMS, SUM, USUAL
 from tests.support.harness import with_vjp
 from tests.support.implementations import on
 from tests.support.oracle import BF16, F16, F32, KERNEL_DTYPES
@@ -50,6 +50,9 @@ CPU_PROBLEMS = [
     ((1, 5, 2080), (F32, F32), FUSED, SUM),  # Written in strips, the last of which is shorter.
     ((1, 5, 2080), (BF16, BF16), USUAL, {}),
     ((1, 5, 2080), (BF16, BF16), {}, ALONE),
+    ((2, 33, 70), (F16, F16), {}, PRE_NORM),  # It has one gradient, and a pass of its own.
+    ((1, 5, 2080), (BF16, BF16), {}, PRE_NORM),
+    ((1, 320, 2047), (F32, F32), {}, PRE_NORM | {"norm": "layer"}),  # Streamed.
     ((1, 2, 17001), (F32, F32), {}, RMS),  # Shared by columns.
     *OTHER_FORMS,
     ((1, 2, 17001), (F32, F32), {}, ALONE | {"y_dtype": BF16}),

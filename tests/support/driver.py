@@ -26,10 +26,10 @@ class Driver:
             results[name] = np.frombuffer(data, dtype).reshape(shape)
         return results
 
-    def _send(self, problems, threads, misaligned, norm, return_sum):
+    def _send(self, problems, threads, misaligned, norm, return_sum, alpha):
         cases = [case | {"dy": dy} for case, dy in problems]
         arrays = {name: np.stack([case[name] for case in cases]) for name in cases[0]}
-        has_branch, alpha = "gx" in arrays, ALPHA if "gx" in arrays else 1
+        has_branch = "gx" in arrays
         arrays.setdefault("gx", arrays["x"])  # Sent, but not used.
         shape, rate = arrays["x"].shape, oracle.RATE if "dropout_key" in arrays else 0
         if rate:
@@ -59,10 +59,12 @@ class Driver:
         offset=0,
         y_dtype=None,
         has_branch=True,
+        alpha=ALPHA,
     ):
         """Runs one [groups, rows, width] problem against the oracle, and returns its bytes."""
         (groups, rows, width), (dtype, gx_dtype) = shape, dtypes
         y_dtype = dtype if y_dtype is None else y_dtype
+        alpha = alpha if has_branch else 1
         problems = [
             forms.inputs(
                 shape[1:], dict(options), *dtypes, seed=g, y_dtype=y_dtype, has_branch=has_branch
@@ -74,20 +76,21 @@ class Driver:
         if self.name == "ascend":
             for case, _ in problems:
                 case |= {name: case[name].astype(dtype) for name in ("gamma", "beta")}
-        self._send(problems, threads, misaligned, norm, return_sum)
+        self._send(problems, threads, misaligned, norm, return_sum, alpha)
 
         statistic, total = ((groups, rows, 1), F32), ((groups, width), F32)
         outputs = {"y": (shape, y_dtype)} | ({"mean": statistic} if norm == "layer" else {})
         outputs |= {"rstd": statistic} | ({"h": (shape, dtype)} if return_sum else {})
         results = self._read(outputs)
         sums = ["beta", "gamma", *(name for name in oracle.VECTORS if name in options)]
-        gradients = {"dx": (shape, dtype)} | ({"dgx": (shape, gx_dtype)} if has_branch else {})
+        gradients = {"dx": (shape, dtype)} | ({"dgx": (shape, gx_dtype)} if alpha != 1 else {})
         gradients |= {f"d{name}": total for name in sums}
         results |= self._read(gradients)
+        formula = {"norm": norm} | ({"alpha": alpha} if has_branch else {})
         each = [
-            oracle.solve_case(case, (dy, case["x"]), h=results["h"][group], norm=norm)[0]
+            oracle.solve_case(case, (dy, case["x"]), h=results["h"][group], **formula)[0]
             if return_sum
-            else oracle.solve_case(case, dy, norm=norm)[0]
+            else oracle.solve_case(case, dy, **formula)[0]
             for group, (case, dy) in enumerate(problems)
         ]
         references = {name: np.stack([solved[name] for solved in each]) for name in results}

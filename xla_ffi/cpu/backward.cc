@@ -172,9 +172,7 @@ DEEPNORM_PASS void WriteGradients(const Backward& __restrict call, const Tile& _
     const auto whole = WholeGradient(call, tile, r, scratch);
     X* dx = call.dx ? Row<X>(call.dx, tile.first + r, call.width) : nullptr;
     Gx* dgx = Row<Gx>(call.dgx, tile.first + r, call.width);
-    const auto prefetch = [x = next_x.Prefetcher(r), gx = next_gx.Prefetcher(r)](int64_t i) {
-      x(i), gx(i);
-    };
+    const auto prefetch = Both(next_x.Prefetcher(r), next_gx.Prefetcher(r));
     const auto of_x = [=](Floats dh, int64_t i, auto lanes) {
       return dh * residual.Alpha(i, lanes);
     };
@@ -187,6 +185,22 @@ DEEPNORM_PASS void WriteGradients(const Backward& __restrict call, const Tile& _
     WriteRow(
         tile.columns, streamed, prefetch, [=](int64_t i, auto) { return whole(i); },
         OutputTo(dx, of_x), OutputTo(dgx, of_gx));
+  }
+}
+
+// In a plain pre-norm call, h's gradient is the only one to write, so one pass can add dh too.
+template <class X>
+DEEPNORM_PASS void WriteGradientOfSum(const Backward& __restrict call, const Tile& __restrict tile,
+                                      bool streamed, const Scratch& scratch) {
+  const NextTile<X> next_h(call, call.h, tile), next_dh(call, call.dh, tile);
+  for (int64_t r = 0; r < tile.count; ++r) {
+    const auto through_the_norm = Gradient(tile, r, scratch, scratch.terms[r]);
+    const X* dh = Row<X>(call.dh, tile.first + r, call.width);
+    const auto whole = [=](int64_t i, auto lanes) {
+      return through_the_norm(i) + Load(dh + i, lanes);
+    };
+    WriteRow(tile.columns, streamed, Both(next_h.Prefetcher(r), next_dh.Prefetcher(r)), whole,
+             OutputTo(Row<X>(call.dgx, tile.first + r, call.width)));
   }
 }
 
@@ -204,6 +218,9 @@ void BackwardTiles(const Backward& call, RowRange rows, Scratch& scratch, const 
     SumRowsOfCall<X, Gx, Y, kKind>(call, tile, scratch, sums);
   };
   const auto write = [&](const Tile& tile) {
+    if constexpr (kKind == Kind::kBare && std::is_same_v<X, Gx>) {
+      if (call.dh && !call.dx) return WriteGradientOfSum<X>(call, tile, streamed, scratch);
+    }
     if (call.dh) AddCotangentOfSum<X>(call, tile, scratch);
     if constexpr (kKind != Kind::kBare) {
       if (dbias_apart) AddToDbias<X, Gx, kKind>(call, tile, scratch, sums.to[kDbias]);

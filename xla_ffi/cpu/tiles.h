@@ -124,6 +124,11 @@ class NextTile {
   int64_t row_bytes_;
 };
 
+template <class First, class Second>
+auto Both(First first_prefetcher, Second second_prefetcher) {
+  return [=](int64_t column) { first_prefetcher(column), second_prefetcher(column); };
+}
+
 // A streaming store saves reading the line that it overwrites, but must fill the whole line.
 template <class T>
 bool ShouldStream(const Call& call, int64_t arrays, const void* output) {

@@ -132,8 +132,8 @@ class Problem {
       if (from_output) b.y = f.y, b.beta = f.beta;
       if (!from_output) b.mean = f.mean;
       if (!from_output && !f.h) (f.gx ? b.x : b.h) = f.x, b.gx = f.gx;
-      if (f.h) b.h = f.h, b.dh = f.x;  // Any values will do.
-      if (f.gx) b.dx = fresh(elements, call_.x_type);
+      if (f.h) b.h = f.h, b.dh = f.x;                              // Any values will do.
+      if (call_.alpha != 1) b.dx = fresh(elements, call_.x_type);  // Otherwise dx is dgx.
       b.dgx = fresh(elements, call_.gx_type);
       b.dbeta = fresh(parameters), b.dgamma = fresh(parameters);
       if (b.extras.alphas) b.dalphas = fresh(parameters), b.x = f.x;
