@@ -86,7 +86,7 @@ class Driver:
         gradients = {"dx": (shape, dtype)} | ({"dgx": (shape, gx_dtype)} if alpha != 1 else {})
         gradients |= {f"d{name}": total for name in sums}
         results |= self._read(gradients)
-        formula = {"norm": norm} | ({"alpha": alpha} if has_branch else {})
+        formula = {"norm": norm, "alpha": alpha}
         each = [
             oracle.solve_case(case, (dy, case["x"]), h=results["h"][group], **formula)[0]
             if return_sum
