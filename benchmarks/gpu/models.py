@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 
 from benchmarks import contenders, printing
 from benchmarks.cases import ALPHA, RATE
-from jax_deepnorm import deep_norm, linen
+from jax_deepnorm import deep_norm, fuse
 from jax_deepnorm.linen import DeepNorm
 
 Variables = Mapping[str, Mapping[str, object]]
@@ -40,11 +40,11 @@ FORMS = {
     "pre-rms": {"alpha": 1, "norm": "rms", "use_bias": False, "return_sum": True},
     "pre-layer": {"alpha": 1, "return_sum": True},
 }
-# Pre-norm models that have changed one import, and so leave their sums to XLA.
-DROP_INS = {"LayerNorm": {"alpha": 1}, "RMSNorm": {"alpha": 1, "norm": "rms"}}
+# Pre-norm models that keep Flax's norms and are wrapped in `fuse`, which leaves their sums to XLA.
+FUSED = {"LayerNorm": {"alpha": 1}, "RMSNorm": {"alpha": 1, "norm": "rms"}}
 # DiT's, whose scale, shift and gate differ for each example.
 ADA_LN = "adaLN"
-EVERY_FORM = (*FORMS, *DROP_INS, ADA_LN)
+EVERY_FORM = (*FORMS, *FUSED, ADA_LN)
 MODES = "Training", "With bias", "With bias and dropout", "Inference"
 TRAINING, BIAS, DROPOUT, INFERENCE = MODES
 
@@ -78,7 +78,7 @@ class Residual(nn.Module):
     def __call__(self, x: Array, gx: Array) -> tuple[Array, Array]:
         if self.form == ADA_LN:
             return self.modulated(x, gx)
-        fields = (FORMS | DROP_INS)[self.form]
+        fields = (FORMS | FUSED)[self.form]
         pre_norm, biased = fields["alpha"] == 1, self.mode in (BIAS, DROPOUT)
         rate, dtype = RATE if self.mode == DROPOUT else 0.0, gx.dtype if pre_norm else x.dtype
         if self.norm in OURS and self.form in FORMS:
@@ -89,8 +89,7 @@ class Residual(nn.Module):
             bias = self.param("bias", nn.initializers.zeros, gx.shape[-1:], gx.dtype)
             gx = nn.Dropout(rate, deterministic=False)(gx + bias)
         h = fields["alpha"] * x + gx
-        library = nn if self.norm == FLAX else linen
-        layer = library.RMSNorm if "norm" in fields else library.LayerNorm
+        layer = nn.RMSNorm if "norm" in fields else nn.LayerNorm
         if self.norm == PLAIN:
             layer = functools.partial(PlainNorm, centres="norm" not in fields)
         y = h if self.norm == NONE else layer(dtype=dtype)(h)
@@ -158,6 +157,9 @@ class Case:
         def output(variables: Variables, x: Array, key: Array) -> object:
             return self.model(norm).apply(variables, x, rngs={"dropout": key})
 
+        if self.form in FUSED and norm in OURS:
+            output = fuse(output, **OURS[norm])
+
         def loss(variables: Variables, x: Array, key: Array) -> Array:
             return jnp.square(jnp.asarray(output(variables, x, key), jnp.float32)).sum()
 
@@ -165,7 +167,7 @@ class Case:
 
 
 def _applies(norm: str, form: str, mode: str) -> bool:
-    return "save" not in norm or (mode != INFERENCE and "return_sum" not in FORMS[form])
+    return "save" not in norm or (mode != INFERENCE and form in ("layer", "rms"))
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -175,7 +177,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     found.add_argument("--width", type=int, default=1024, help="a multiple of 128")
     found.add_argument("--deeper", type=int, default=1, help="multiplies the layers")
     found.add_argument("--norms", nargs="+", choices=norms, default=norms)
-    found.add_argument("--forms", nargs="+", choices=FORMS, default=FORMS)
+    found.add_argument("--forms", nargs="+", choices=EVERY_FORM, default=EVERY_FORM)
     found.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
     found.add_argument("--kinds", nargs="+", choices=LAYERS, default=LAYERS)
     found.add_argument("--dtypes", nargs="+", choices=DTYPES, default=DTYPES)
