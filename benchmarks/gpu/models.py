@@ -4,7 +4,8 @@ import argparse
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
 import flax.linen as nn
 import jax
@@ -166,12 +167,8 @@ class Case:
         return output if self.mode == INFERENCE else jax.grad(loss)
 
 
-def _applies(norm: str, form: str, mode: str) -> bool:
-    return "save" not in norm or (mode != INFERENCE and form in ("layer", "rms"))
-
-
 def parser(description: str | None) -> argparse.ArgumentParser:
-    """For the options of `report`."""
+    """For the options of `tables`."""
     found, norms = argparse.ArgumentParser(description=description), [PLAIN, *OURS, NONE]
     found.add_argument("--tokens", type=int, default=16384, help="a multiple of 128")
     found.add_argument("--width", type=int, default=1024, help="a multiple of 128")
@@ -184,15 +181,40 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     return found
 
 
-def report(options: argparse.Namespace, cells: Callable[[Case, list[str]], list[str]]) -> None:
-    """Prints tables of `cells(case, norms)`, a row at a time, with Flax's norm first."""
-    print(f"jax {jax.__version__}; {options.tokens} tokens; width {options.width}")
+class Table(NamedTuple):
+    title: str
+    norms: list[str]  # Flax's is the first.
+    cases: list[Case]
+
+
+def _has_mode(form: str, mode: str) -> bool:
+    if mode == BIAS:  # In other forms, it would show nothing new.
+        return form == "layer"
+    return mode != DROPOUT or form in FORMS
+
+
+def _has_norm(form: str, mode: str, norm: str) -> bool:
+    if norm == PLAIN:  # The RMS norm in jnp is Flax's own formula.
+        return "rms" not in form.lower()
+    return "save" not in norm or (mode != INFERENCE and form in ("layer", "rms"))
+
+
+def tables(options: argparse.Namespace) -> Iterator[Table]:
     shape = options.tokens // 128, 128, options.width
     for form, mode in itertools.product(options.forms, options.modes):
-        if mode == BIAS and form != "layer":  # It would show nothing new.
-            continue
-        norms = [FLAX, *(norm for norm in options.norms if _applies(norm, form, mode))]
-        print(f"\n{printing.table([f'{mode}, {form}', 'dtype', *norms], [])}")
-        for kind, dtypes in itertools.product(options.kinds, options.dtypes):
-            case = Case(kind, dtypes, form, mode, shape, LAYERS[kind] * options.deeper)
-            print(printing.row([kind, dtypes, *cells(case, norms)]), flush=True)
+        if _has_mode(form, mode):
+            norms = [FLAX, *(norm for norm in options.norms if _has_norm(form, mode, norm))]
+            cases = [
+                Case(kind, dtypes, form, mode, shape, LAYERS[kind] * options.deeper)
+                for kind, dtypes in itertools.product(options.kinds, options.dtypes)
+            ]
+            yield Table(f"{mode}, {form}", norms, cases)
+
+
+def report(options: argparse.Namespace, cells: Callable[[Case, list[str]], list[str]]) -> None:
+    """Prints the tables, a row of `cells(case, norms)` at a time."""
+    print(f"jax {jax.__version__}; {options.tokens} tokens; width {options.width}")
+    for title, norms, cases in tables(options):
+        print(f"\n{printing.table([title, 'dtype', *norms], [])}")
+        for case in cases:
+            print(printing.row([case.kind, case.dtypes, *cells(case, norms)]), flush=True)

@@ -1,21 +1,36 @@
-"""Times the models whose bytes traffic.py counts, on a real card: python -m benchmarks.gpu.times
+"""Times whole models on a real card, beside Flax: python -m benchmarks.gpu.times
 
 A step of training is the gradient and Adam's update.
 """
 
+import argparse
+import concurrent.futures
+import functools
+from collections.abc import Mapping
+
 import jax
+import numpy as np
 import optax
 from jax import Array
+from jax.stages import Compiled, Lowered
+from jax.typing import DTypeLike
 
 from benchmarks.gpu import models, rehearsal
 from jax_deepnorm._trial import timing
 
+LEGEND = """\
+Flax's cell is its time in ms, and its temporary memory in MiB. The others are multiples of those.
+"""
+# Autotuning would choose between cuBLAS and Triton for each program anew, and chance in that choice
+# moves a step's time by as much as its norms do.
+ONLY_CUBLAS = {"xla_gpu_enable_triton_gemm": False}
 
-def timer(case: models.Case, norm: str) -> timing.Timer:
-    x = jax.random.normal(jax.random.key(1), case.stream.shape, case.stream.dtype)
-    key, optimizer = jax.random.key(0), optax.adam(1e-4)
-    variables = jax.jit(case.model(norm).init)(key, x[:1, :1])
-    state = optimizer.init(variables)
+Programs = Mapping[tuple[models.Case, str], Compiled]
+
+
+def lower(case: models.Case, norm: str) -> Lowered:
+    key, optimizer = jax.eval_shape(jax.random.key, 0), optax.adam(1e-4)
+    variables = jax.eval_shape(case.model(norm).init, key, case.stream)
 
     @jax.jit
     def step(variables: models.Variables, state: optax.OptState, x: Array, key: Array) -> object:
@@ -25,16 +40,53 @@ def timer(case: models.Case, norm: str) -> timing.Timer:
         updates, state = optimizer.update(found, state)
         return optax.apply_updates(variables, updates), state
 
-    return timing.timer(lambda: step(variables, state, x, key), jax.block_until_ready)
+    return step.lower(variables, jax.eval_shape(optimizer.init, variables), case.stream, key)
 
 
-def cells(case: models.Case, norms: list[str]) -> list[str]:
-    flax, *others = timing.interleave({norm: timer(case, norm) for norm in norms}, 9).values()
-    ratios = (other.over(flax).median for other in others)
-    return [str(flax), *(f"{ratio:.2f}x" for ratio in ratios)]
+def compile_all(options: argparse.Namespace) -> Programs:
+    """On all cores, and before any timing, because autotuning uses the card."""
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        compiling = {
+            (case, norm): pool.submit(lower(case, norm).compile, ONLY_CUBLAS)
+            for table in models.tables(options)
+            for case in table.cases
+            for norm in table.norms
+        }
+    return {name: future.result() for name, future in compiling.items()}
+
+
+@functools.cache
+def noise(shape: tuple[int, ...], dtype: DTypeLike, deviation: float) -> Array:
+    values = np.random.default_rng(0).standard_normal(shape, np.float32) * deviation
+    return jax.device_put(np.asarray(values, dtype))
+
+
+def timer(program: Compiled) -> timing.Timer:
+    """On random arrays, since a card runs faster on zeros."""
+    (variables, state, x, _), _ = program.args_info
+    arguments = (
+        jax.tree.map(lambda a: noise(a.shape, a.dtype, x.shape[-1] ** -0.5), variables),
+        jax.tree.map(lambda a: noise(a.shape, a.dtype, 0), state),
+        noise(x.shape, x.dtype, 1),
+        jax.random.key(0),
+    )
+    return timing.timer(lambda: program(*arguments), jax.block_until_ready)
+
+
+def cells(programs: Programs, case: models.Case, norms: list[str]) -> list[str]:
+    times = timing.interleave({norm: timer(programs[case, norm]) for norm in norms}, 9)
+    memory = {norm: programs[case, norm].memory_analysis().temp_size_in_bytes for norm in norms}
+    flax_time, flax_memory = times[models.FLAX], memory[models.FLAX]
+    return [
+        f"{flax_time} / {flax_memory / 2**20:.0f}",
+        *(
+            f"{times[norm].over(flax_time).median:.2f}x / {memory[norm] / flax_memory:.2f}x"
+            for norm in norms[1:]
+        ),
+    ]
 
 
 if __name__ == "__main__":
     options = rehearsal.parse(models.parser(__doc__))
-    print("A cell is Flax's time in ms, or a time as a multiple of Flax's.\n")
-    models.report(options, cells)
+    print(LEGEND)
+    models.report(options, functools.partial(cells, compile_all(options)))
