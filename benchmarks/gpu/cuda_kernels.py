@@ -16,8 +16,9 @@ from benchmarks.gpu import sass
 ARCHITECTURES = ("sm_75", "sm_80", "sm_90", "sm_100")
 PARTS = ("forward", "backward")
 PACKS = 4  # Of eight elements, in each thread: kMaxPacks in geometry.h.
-ACTIVATION_LOAD = r"(LDG\.E\.EF|LDGSTS)"  # Marked "evict first", or copied to shared memory.
-WIDE_ACTIVATION_LOAD = ACTIVATION_LOAD + r".*\.128"
+# One that passes the L1 cache by, or a copy to shared memory.
+ACTIVATION_LOAD = r"(LDG\.E.*\.STRONG\.GPU|LDGSTS)"
+WIDE_ACTIVATION_LOAD = r"(LDG\.E\.128\.STRONG\.GPU|LDGSTS.*\.128)"
 
 
 def kernel_faults(kernel: sass.Kernel) -> Iterator[str]:

@@ -27,7 +27,8 @@ CASES = {
     # A block has 128 teams at this width, and flushes its sums when each has had 64 rows.
     "the staged backward flushes twice": (128 * 64 + 200, 8, (BF16, BF16), {}, {}),
     # A block has one row at this width, and no multiprocessor holds more than 32 blocks.
-    "the forward repeats its loop": (34, 2048, (F32, BF16), USUAL, {}),
+    "the forward starts blocks in turns": (34, 2048, (F32, BF16), USUAL, {}),
+    "the forward prefetches": (34, 520, (BF16, BF16), {}, {}),
     "teams of one warp, with every sum": (9, 776, (F32, F32), FUSED, SUM),
     "many turns through two stages": (5, 4200, (BF16, BF16), USUAL, {}),
     "pre-norm": (3, 1024, (F32, BF16), {}, PRE_NORM),

@@ -12,7 +12,9 @@ namespace {
 struct Plan : Forward {
   Geometry geometry;
   float per_element;
-  bool has_extras, prefetch;
+  bool has_extras;
+  int rows_ahead;  // A team asks the L2 cache for the row that far ahead of its own, unless it is
+                   // 0.
 };
 
 struct Statistics {
@@ -54,49 +56,47 @@ __device__ void StoreOutput(const Plan& call, const Share<Format>& share, int k,
   share.Store(call.y, share.y_type, k, h);
 }
 
-// A team reads its row once, into registers.
+// A team reads one row, once, into registers. The card starts a block wherever another has ended,
+// which keeps memory busier than a loop over a fixed share of the rows does.
 template <class Format>
 __global__ void __launch_bounds__(kMaxThreads) ForwardRows(const __grid_constant__ Plan call) {
   Member member(call.geometry.team.size);
-  const int teams = call.geometry.teams;
-  const int64_t rows = call.groups * call.rows, step = int64_t{gridDim.x} * teams;
-  for (int64_t first = int64_t{blockIdx.x} * teams; first < rows; first += step) {
-    const bool active = first + member.team < rows;
-    const int64_t row = active ? first + member.team : first;
-    int64_t group = 0;
-    if (call.groups > 1) group = row / call.rows;  // 64-bit division is slow.
-    const Span span{group, row, 0, active ? static_cast<int>(call.width) : 0};
-    const Share<Format> share(call, span, call.geometry.team, member.lane);
+  const int64_t rows = call.groups * call.rows, first = int64_t{blockIdx.x} * call.geometry.teams;
+  const bool active = first + member.team < rows;
+  const int64_t row = active ? first + member.team : first;
+  int64_t group = 0;
+  if (call.groups > 1) group = row / call.rows;  // 64-bit division is slow.
+  const Span span{group, row, 0, active ? static_cast<int>(call.width) : 0};
+  const Share<Format> share(call, span, call.geometry.team, member.lane);
 
-    Stored x[kMaxPacks], gx[kMaxPacks] = {};
-    if (call.gx) share.FetchAll(call.gx, share.gx_type, gx);
-    share.FetchAll(call.x, share.x_type, x);
-    const Residual residual(call, share);
+  Stored x[kMaxPacks], gx[kMaxPacks] = {};
+  if (call.gx) share.FetchAll(call.gx, share.gx_type, gx);
+  share.FetchAll(call.x, share.x_type, x);
+  const Residual residual(call, share);
 
-    Pack h[kMaxPacks];
-    float sum[1] = {};
-    share.Fill(h, [&](int k) {
-      Pack pack = share.Widen(x[k], share.x_type);
-      if (call.gx) pack = residual.Sum(k, pack, gx[k]);
-      if (call.h) share.Store(call.h, share.x_type, k, pack), pack = share.Rounded(pack);
-      for (int i = 0; i < kPack; ++i) sum[0] += pack[i];
-      return pack;
-    });
-    if (call.prefetch && row + step < rows) {
-      share.Prefetch(call.x, share.x_type, step * call.width);
-      if (call.gx) share.Prefetch(call.gx, share.gx_type, step * call.width);
-    }
-    if (!call.rms) member.Sum(sum);
-
-    const float centre = call.rms ? 0 : sum[0] * call.per_element;
-    float sums[2] = {};
-    share.ForEachPack([&](int k) { AddCentred(share, k, h[k], centre, sums); });
-    member.Sum(sums);
-
-    const Statistics statistics = Finish(call, centre, sums);
-    if (active && member.lane == 0) StoreStatistics(call, row, statistics);
-    share.ForEachPack([&](int k) { StoreOutput(call, share, k, h[k], statistics); });
+  Pack h[kMaxPacks];
+  float sum[1] = {};
+  share.Fill(h, [&](int k) {
+    Pack pack = share.Widen(x[k], share.x_type);
+    if (call.gx) pack = residual.Sum(k, pack, gx[k]);
+    if (call.h) share.Store(call.h, share.x_type, k, pack), pack = share.Rounded(pack);
+    for (int i = 0; i < kPack; ++i) sum[0] += pack[i];
+    return pack;
+  });
+  if (call.rows_ahead && row + call.rows_ahead < rows) {
+    share.Prefetch(call.x, share.x_type, call.rows_ahead * call.width);
+    if (call.gx) share.Prefetch(call.gx, share.gx_type, call.rows_ahead * call.width);
   }
+  if (!call.rms) member.Sum(sum);
+
+  const float centre = call.rms ? 0 : sum[0] * call.per_element;
+  float sums[2] = {};
+  share.ForEachPack([&](int k) { AddCentred(share, k, h[k], centre, sums); });
+  member.Sum(sums);
+
+  const Statistics statistics = Finish(call, centre, sums);
+  if (active && member.lane == 0) StoreStatistics(call, row, statistics);
+  share.ForEachPack([&](int k) { StoreOutput(call, share, k, h[k], statistics); });
 }
 
 // Any width: a block takes a row, and forms h for the mean, for the variance, and for y.
@@ -131,7 +131,7 @@ void Launch(const Forward& call, cudaStream_t stream) {
   const Launcher launch{stream};
   const int64_t rows = call.groups * call.rows;
   const bool aligned = IsAligned(call, {call.x, call.gx, call.gamma, call.beta, call.y, call.h});
-  Plan plan{call, {}, static_cast<float>(1.0 / call.width), !IsBare(call), false};
+  Plan plan{call, {}, static_cast<float>(1.0 / call.width), !IsBare(call), 0};
   if (call.width > kMaxColumns) {
     const auto kernel = aligned ? ForwardWide<AnyDTypes<true>> : ForwardWide<AnyDTypes<false>>;
     return launch(kernel, launch.Capped(rows), kMaxThreads, kTotalsBytes, plan);
@@ -139,13 +139,11 @@ void Launch(const Forward& call, cudaStream_t stream) {
   const Geometry geometry = plan.geometry = ForwardGeometry(call.width);
   WithFormat(call, aligned, [&](auto format) {
     const auto kernel = ForwardRows<decltype(format)>;
-    const int64_t resident = launch.card.resident.at({Address(kernel), geometry.threads()});
-    const int64_t blocks =
-        std::min(CeilDiv(rows, geometry.teams), resident * launch.device.multiprocessors);
-    const int64_t row_bytes =
-        call.width * (SizeOf(call.x_type) + (call.gx ? SizeOf(call.gx_type) : 0));
-    plan.prefetch = ShouldPrefetch(launch.device, blocks * geometry.teams, row_bytes);
-    launch(kernel, blocks, geometry.threads(), kTotalsBytes, plan);
+    const int resident = launch.card.resident.at({Address(kernel), geometry.threads()});
+    const int row_bytes = call.width * (SizeOf(call.x_type) + (call.gx ? SizeOf(call.gx_type) : 0));
+    plan.rows_ahead = RowsAhead(launch.device, resident * geometry.teams, row_bytes);
+    // No card has the memory for more rows than a grid can take.
+    launch(kernel, CeilDiv(rows, geometry.teams), geometry.threads(), kTotalsBytes, plan);
   });
 }
 

@@ -34,6 +34,11 @@ struct Device {
   bool copies_ahead;  // Whether its kernels can copy to shared memory in the background.
 };
 
+// Whether so many rows can wait in the L2 cache until they are read.
+inline bool StayInCache(const Device& device, int64_t rows, int64_t row_bytes) {
+  return rows * row_bytes <= device.cache_bytes / 4;
+}
+
 // The threads that share a row: 2, 4, 8 or 16 lanes of a warp, or whole warps.
 struct Team {
   int size, packs;
@@ -68,10 +73,20 @@ struct Geometry {
   int threads() const { return teams * team.size; }
 };
 
-// A team of several warps has a block to itself, so that its barriers stop nobody else.
+// A block is one warp or one team. So a barrier stops no other team, and a warp that has finished
+// makes room at once.
 inline Geometry ForwardGeometry(int64_t width) {
   const Team team = Team::For(width);
-  return {team, team.size > kWarp ? 1 : 4 * team.per_warp()};
+  return {team, team.per_warp()};
+}
+
+// If the rows of a multiprocessor's teams are too few bytes to keep memory busy, each team of the
+// forward also asks the L2 cache for a row of the blocks that will start next. This is the distance
+// to that row, or else 0. Where the bytes are enough, asking costs an H100 up to 15%.
+inline int RowsAhead(const Device& device, int teams_on_each, int row_bytes) {
+  const int teams = teams_on_each * device.multiprocessors;
+  const bool helps = teams_on_each * row_bytes < kBytesInFlight;
+  return helps && StayInCache(device, teams, row_bytes) ? teams : 0;
 }
 
 // A multiprocessor runs one block at a time, so blocks run in waves. This cuts each of so many
@@ -146,11 +161,10 @@ struct BackwardGeometry : Geometry {
   int shared_bytes() const { return kTotalsBytes + teams * team.columns() * column_bytes; }
 };
 
-// Teams hide each other's waiting for memory. Where a multiprocessor has only one or two, each asks
-// the L2 cache for its next row instead, provided that those rows can stay there until they are
-// read.
+// The backward's teams hide each other's waiting for memory. Where a multiprocessor has only one or
+// two, each asks the L2 cache for its next row instead.
 inline bool ShouldPrefetch(const Device& device, int64_t teams, int64_t row_bytes) {
-  return teams <= 2 * device.multiprocessors && teams * row_bytes <= device.cache_bytes / 4;
+  return teams <= 2 * device.multiprocessors && StayInCache(device, teams, row_bytes);
 }
 
 }  // namespace deepnorm::cuda

@@ -220,14 +220,15 @@ class Share {
     }
   }
 
-  // Activations are read once, so they give way in the L1 cache to the parameters.
+  // Activations are read once, so they leave the L1 cache to the parameters. Marking them to be
+  // evicted first would do that too, but costs an H100 about 3%.
   template <bool kOnce, class Word>
   __device__ Stored Read(const Word* from, int k) const {
     Stored stored{};
     if constexpr (Format::kAligned) {
       ForEachAccess<Word>(k, [&](int word, int distance) {
         const auto* at = reinterpret_cast<const uint4*>(from + distance);
-        const uint4 v = kOnce ? __ldcs(at) : __ldg(at);
+        const uint4 v = kOnce ? __ldcg(at) : __ldg(at);
         uint32_t* to = stored.words + word;
         to[0] = v.x, to[1] = v.y, to[2] = v.z, to[3] = v.w;
       });

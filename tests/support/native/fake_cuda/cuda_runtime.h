@@ -47,7 +47,7 @@ T __ldg(const T* address) {
   return fake_cuda_counts.cached_bytes += sizeof(T), *address;
 }
 template <class T>
-T __ldcs(const T* address) {
+T __ldcg(const T* address) {
   return fake_cuda_counts.streamed_bytes += sizeof(T), *address;
 }
 template <class T>
