@@ -4,6 +4,7 @@ import functools
 import json
 import math
 import re
+import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -147,3 +148,13 @@ def launches(function: Function, *arguments: object) -> dict[str, Launch]:
         name: Launch(*(math.prod(map(int, axes.split(","))) for axes in launch))
         for name, *launch in found
     }
+
+
+def registers(function: Function, *arguments: object) -> list[int]:
+    """For each kernel on one card, the registers that ptxas gives a thread."""
+    with tempfile.TemporaryDirectory() as dump:
+        options = {"xla_dump_to": dump, "xla_dump_emitter_re": "llvm|ptx"}
+        _lower(function, arguments, 1).compile(_OPTIONS | options)
+        command = ["ptxas", "--verbose", "--gpu-name=sm_90a", *map(str, Path(dump).glob("*.ptx"))]
+        log = subprocess.run(command, cwd=dump, capture_output=True, text=True, check=True).stderr
+    return [int(count) for count in re.findall(r"Used (\d+) registers", log)]

@@ -151,6 +151,14 @@ def test_y_alone_is_one_kernel(dtypes, options):
     assert len(h100.traffic(h100.compile_for(norm, *operands(*dtypes)[:4]))) == 1
 
 
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+def test_a_multiprocessor_holds_two_blocks_of_that_kernel(dtype):
+    """With room for one, it took a third longer on a card."""
+    norm, arrays = harness.ours(None), operands(dtype)[:4]
+    (launch,), (registers,) = h100.launches(norm, *arrays).values(), h100.registers(norm, *arrays)
+    assert 2 * launch.threads * registers <= 2**16
+
+
 @pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
 def test_a_16_bit_gradient_stores_nothing_in_float32(dtype):
     def function(*arrays):
@@ -228,6 +236,21 @@ def test_without_runs_they_do_not(monkeypatch):
     monkeypatch.setattr(runs, "choose", lambda *_: None)
     case = models.Case("stack", "float32", "layer", models.TRAINING, (2, 2048, 1024), 2)
     assert passes_saved(case) < 1
+
+
+def test_with_many_rows_fuse_moves_and_holds_no_more_than_flax():
+    case = models.Case("stack", "bfloat16", "LayerNorm", models.TRAINING, SHAPE, 4)
+    (moved, held), (flax_moved, flax_held) = (traffic.count(case, n) for n in ("default", "Flax"))
+    assert moved <= flax_moved and held <= flax_held
+
+
+def test_with_many_rows_a_post_norms_sublayer_needs_no_pass_for_its_bias():
+    """Each layer then has the forward, the sums along rows, and one kernel for all the rest."""
+    case = models.Case("stack", "bfloat16", "layer", models.TRAINING, SHAPE, 4)
+    step, arguments, _ = traffic.program(case, "default")
+    kernels = passes(h100.compile_for(step, *arguments))
+    ours = [k for k in kernels if k.opcode == "fusion" and "gemm" not in k.name]
+    assert len(ours) == 3 * case.layers
 
 
 def test_on_eight_cards_no_dy_is_held_until_the_all_reduce():

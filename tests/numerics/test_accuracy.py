@@ -178,6 +178,19 @@ def test_constant_rows_are_exact(implementation, width, gx):
 
 
 @own_kernels
+@pytest.mark.parametrize(("width", "dtype"), [(41, BF16), (994, F32), (16381, F32)], ids=str)
+def test_constant_rows_are_exact_in_inference(implementation, width, dtype):
+    """A GPU then has another formula. In float32, `width * (1 / width)` is not 1 for these."""
+    powers = np.float32(2) ** np.arange(-20, 70, 9)
+    levels = np.concatenate([powers, np.nextafter(powers, 0), np.logspace(-9, 23, 44, dtype=F32)])
+    case = oracle.inputs((len(levels), width), dtype)
+    x = np.broadcast_to(levels[:, None], case.x.shape).astype(dtype)
+    norm = harness.ours(implementation, alpha=1)
+    y = harness.run(implementation, norm, x, 0 * x, case.gamma, case.beta, kernels=["fwd"])
+    np.testing.assert_array_equal(y, np.broadcast_to(case.beta.astype(dtype), x.shape))
+
+
+@own_kernels
 def test_the_limits_of_a_constant_row(implementation):
     """The least epsilon still counts. Past 1e25, the first mean's error may overflow if squared."""
     case, least = oracle.inputs((40, 1000)), np.finfo(F32).tiny

@@ -41,8 +41,6 @@ def plan(call: Call) -> Plan:
     axes = GpuAxes(call.operands, op)
     if op.signature is FORWARD:
         return _Formulas(op, forward.choose(op, axes), runs=None)
-    # `dh_in_one_kernel_on_several_cards` needs the sums taken in runs, however many rows there are.
-    needs_runs = is_sharded and backward.dh_fits_one_kernel(op, axes)
-    chosen_runs = runs.choose(call.stream, axes.summed, call.devices, needs_runs)
+    chosen_runs = runs.choose(call.stream, axes.summed, call.devices)
     axes = GpuAxes(call.operands, op, chosen_runs)
     return _Formulas(op, backward.choose(op, axes, is_sharded), chosen_runs)

@@ -23,9 +23,9 @@ class GpuAxes(Axes):
             self.has_plain_rows and self.width <= 2**14 and stream.size != self.width
         )
         # If the backward recomputes the mean and rstd, the forward need not store them, and is one
-        # kernel instead of two. That is worth it for a 16-bit x, except in the RMS norm of x alone,
-        # whose forward does little work.
-        pays = stream.dtype.itemsize == 2 and (op.has_branch or op.options.norm == "layer")
+        # kernel instead of two. That is worth it for a 16-bit x with a branch. With no branch, XLA
+        # finds the statistics in the kernel that makes x, so there is no pass to save.
+        pays = stream.dtype.itemsize == 2 and op.has_branch
         self.recomputes_statistics = pays and self.fits_one_kernel
 
     def widen(self, array: Array) -> Array:

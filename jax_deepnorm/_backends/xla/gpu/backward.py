@@ -18,10 +18,10 @@ from jax_deepnorm._op.signatures import BACKWARD, Arrays, Element
 def choose(op: Operation, axes: GpuAxes, is_sharded: bool) -> Strategy:
     if _recomputes_statistics(op, axes):
         return statistics_again_then_dh
-    if dh_fits_one_kernel(op, axes) and not is_sharded:
-        return dh_in_one_kernel
-    if dh_fits_one_kernel(op, axes) and axes.runs:
-        return dh_in_one_kernel_on_several_cards
+    # Without runs, `row_means_then_dh` saves a pass: its second kernel also sums dgx over rows, for
+    # the gradient of the sublayer's own bias.
+    if axes.runs and _dh_fits_one_kernel(op, axes):
+        return dh_in_one_kernel_on_several_cards if is_sharded else dh_in_one_kernel
     return row_means_then_dh
 
 
@@ -81,20 +81,19 @@ def dh_in_one_kernel_on_several_cards(arrays: Arrays, op: Operation, axes: GpuAx
     return _with_dx_and_dgx_stored(found, arrays, op, axes) | sums
 
 
-def dh_fits_one_kernel(op: Operation, axes: GpuAxes) -> bool:
-    """Whether to make dh in one fused kernel.
+def _dh_fits_one_kernel(op: Operation, axes: GpuAxes) -> bool:
+    """Whether XLA can make dh in one fused kernel.
 
     Such a kernel can have only one result, so dx, dgx and `branch_bias`'s gradient must all follow
     from that one array.
     """
-    if not axes.fits_one_kernel or _recomputes_statistics(op, axes):
+    if not axes.fits_one_kernel:
         return False
     if not op.is_bare_but_for("alpha", "branch_bias", "dbranch_bias"):
         return False
     if op.uses("dbranch_bias") and op.dtype(Element.BRANCH).itemsize == 2:
         return False  # That gradient would be the sum of a dgx that is already rounded to 16 bits.
-    one_result = op.options.return_sum or stores_dgx_alone(op) or not op.has_branch
-    return one_result and not _sublayer_shares_the_second_pass(op, axes)
+    return op.options.return_sum or stores_dgx_alone(op) or not op.has_branch
 
 
 def stores_dgx_alone(op: Operation) -> bool:
@@ -107,21 +106,12 @@ def stores_dgx_alone(op: Operation) -> bool:
 
 
 def dx_from_dgx(dgx: Array, arrays: Arrays, op: Operation, axes: formulas.Axes) -> Array:
-    return (formulas.alpha(arrays, op, axes) * dgx.astype(axes.dtype)).astype(dgx.dtype)
+    # With a plain cast, XLA would compute dx from the unrounded dh, and store it beside dgx.
+    return (formulas.alpha(arrays, op, axes) * axes.widen(dgx)).astype(dgx.dtype)
 
 
 def _recomputes_statistics(op: Operation, axes: GpuAxes) -> bool:
     return op.signature is BACKWARD and op.hints.follows_forward and axes.recomputes_statistics
-
-
-def _sublayer_shares_the_second_pass(op: Operation, axes: GpuAxes) -> bool:
-    """Whether to let XLA compute the sublayer's bias gradient in the kernel of our sums over rows.
-
-    That gradient is a sum of dgx over rows, so sharing the kernel saves a pass. XLA cannot do so
-    when our sums are taken in runs. And in a post-norm that stores only dgx, the shared kernel
-    would store dx too, which costs as much as the pass that it saves.
-    """
-    return not axes.runs and (op.options.return_sum or not stores_dgx_alone(op))
 
 
 def _dh_by_a_chain(n: Array, arrays: Arrays, op: Operation, axes: GpuAxes) -> Array:
@@ -154,7 +144,8 @@ def _with_dx_and_dgx_stored(
     it.
     """
     dx, dgx = found["dx"], found["dgx"]
-    if op.has_branch and not _sublayer_shares_the_second_pass(op, axes):
+    # Without runs, a barrier would keep the sublayer's bias gradient out of our kernel.
+    if op.has_branch and axes.runs:
         dgx = optimization_barrier(dgx)
     if stores_dgx_alone(op):
         # Without this barrier, XLA 0.10 stores dx in the kernel that sums the sublayer's bias

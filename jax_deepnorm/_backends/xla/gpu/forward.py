@@ -1,6 +1,7 @@
 """The GPU's forward. `choose` picks one of the three strategies that follow it."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.lax import optimization_barrier
@@ -43,11 +44,10 @@ def layer_norm_in_one_kernel(arrays: Arrays, op: Operation, axes: GpuAxes) -> Ar
     h = _sum(_with_mask_stored(arrays), op, axes)
     statistics = _statistics(h, op, axes)
     wide = axes.widen(h)
-    centred = wide - axes.mean(wide)
-    centred -= axes.mean(centred)
-    # `wide - centred` is the mean, rounded to the same precision as h. In a constant row it equals
-    # h, so subtracting it gives exactly 0.
-    centred = wide - (wide - centred)
+    # Nothing reads `wide` after this. A second copy of the row would take so many registers that a
+    # multiprocessor could hold only one block.
+    centred = wide - _short_mean(wide, axes)
+    centred -= _short_mean(centred, axes)
     rstd = formulas.reciprocal_root(axes.mean(centred * centred) + op.options.epsilon)
     y = formulas.scale_and_shift(centred * rstd, arrays, axes)
     # Without the barrier, XLA would move the last steps of y into the next matrix product's kernel.
@@ -64,6 +64,16 @@ def rms_norm_in_one_kernel(arrays: Arrays, op: Operation, axes: GpuAxes) -> Arra
     if y.itemsize == 2:
         y = optimization_barrier(y)
     return {**statistics, "h": h, "y": y}
+
+
+def _short_mean(array: Array, axes: GpuAxes) -> Array:
+    """The mean, rounded to 8 bits fewer than its dtype has.
+
+    Subtracting it twice makes a constant row exactly 0. The first subtraction leaves a number of
+    about 8 bits. The mean of that errs only in its last bits, which the rounding removes.
+    """
+    info = jnp.finfo(array.dtype)
+    return jax.lax.reduce_precision(axes.mean(array), info.nexp, info.nmant - 8)
 
 
 def _with_mask_stored(arrays: Arrays) -> Arrays:
@@ -91,10 +101,11 @@ def _statistics(h: Array, op: Operation, axes: GpuAxes) -> Arrays:
     if op.options.norm == "layer":
         return moments.statistics(h, op, axes)
     # An overflow must give NaN. The `where` in `formulas.reciprocal_root` would keep XLA from
-    # fusing this with y. A remainder by the largest float does the same job: it turns inf into NaN,
-    # and leaves smaller numbers as they are.
-    spread = jax.lax.rem(axes.mean(h * h) + op.options.epsilon, np.finfo(h.dtype).max)
-    return {"rstd": jax.lax.rsqrt(spread)}
+    # fusing this with y. Setting the last bit does the same job: it turns inf into NaN, and moves
+    # any other number by one rounding at most.
+    spread = axes.mean(h * h) + op.options.epsilon
+    bits = jax.lax.bitcast_convert_type(spread, np.dtype(f"int{8 * spread.itemsize}"))
+    return {"rstd": jax.lax.rsqrt(jax.lax.bitcast_convert_type(bits | 1, spread.dtype))}
 
 
 def _y(h: Array, statistics: Arrays, arrays: Arrays, axes: GpuAxes) -> Array:

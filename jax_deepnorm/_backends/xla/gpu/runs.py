@@ -62,9 +62,7 @@ def _cuts(sizes: list[int], devices: int) -> list[tuple[int, int]]:
     ]
 
 
-def choose(
-    stream: ShapedArray, rows: tuple[int, ...], devices: int, at_any_size: bool = False
-) -> Runs | None:
+def choose(stream: ShapedArray, rows: tuple[int, ...], devices: int) -> Runs | None:
     """How to cut the rows into runs, or None to leave the sums to XLA.
 
     XLA can then compute the sublayer's bias gradient in the same kernel as our sums.
@@ -76,11 +74,7 @@ def choose(
     flat = devices == 1 and meshes.explicit_mesh([stream]) is None
     if on_a_device < 2 * _LENGTHS.start:
         return None
-    if (
-        on_a_device > _MOST_UNCUT
-        and not at_any_size
-        and (not flat or _xla_cuts_evenly(on_a_device))
-    ):
+    if on_a_device > _MOST_UNCUT and (not flat or _xla_cuts_evenly(on_a_device)):
         return None
     best = max(math.isqrt(on_a_device), _LENGTHS.start)
     sizes = [on_a_device] if flat else sizes
