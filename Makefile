@@ -72,7 +72,6 @@ chart: $(VENV)/installed-bench  ## Draws the README's chart from the last runs o
 	$(RUN) benchmarks.cpu.chart
 
 bench-gpu-bytes: h100-environment
-	$(H100)/bin/python -m benchmarks.gpu.shapes
 	$(H100)/bin/python -m benchmarks.gpu.traffic $(ARGS)
 	$(H100)/bin/python -m benchmarks.compile_time --target h100
 

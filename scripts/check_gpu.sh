@@ -15,8 +15,7 @@ cd "$(dirname "$script")/.."
 
 quick_steps=(answers sanitize bandwidth training)
 long_steps=(self-check test-xla test-cuda memcheck racecheck synccheck
-  bench-float32 bench-bfloat16 bench-float16 models-xla models-cuda
-  models-rms models-pre-rms models-pre-layer profile)
+  bench-float32 bench-bfloat16 bench-float16 models models-short models-wide profile)
 # In seconds. The quick steps' limits leave 100 of eight minutes to the build.
 declare -A limits=([answers]=90 [sanitize]=110 [bandwidth]=70 [training]=110)
 long_limit=480
@@ -68,9 +67,12 @@ run_step() {
   fi
   local sanitize=("$python" -m scripts.sanitize "${rehearsal[@]}" --architecture "$architecture")
   local bandwidth=("$python" -m benchmarks.gpu.bandwidth "${rehearsal[@]}")
-  local times=("$python" -m benchmarks.gpu.times "${rehearsal[@]}" "${sizes[@]}" --kinds Transformer)
   local dropout="With bias and dropout"
-  local models=("${times[@]}" --modes Training "$dropout" Inference --dtypes bfloat16 mixed)
+  local few=(--dtypes bfloat16 --forms LayerNorm RMSNorm layer --modes Training "$dropout")
+  transformers() {
+    "$python" -m benchmarks.gpu.times "${rehearsal[@]}" --kinds Transformer \
+      --norms jnp default cuda "$@" "${sizes[@]}"
+  }
   # These have every test that takes a backend. Others import Keras, which the machine may lack.
   local suite=(tests/numerics tests/transforms tests/backends tests/api/test_api.py)
   case $1 in
@@ -79,17 +81,19 @@ run_step() {
     sanitize) "${sanitize[@]}" memcheck racecheck synccheck ;;
     bandwidth) "${bandwidth[@]}" --widths 1024 4096 --dtypes float32 bfloat16 ;;
     training)
-      "${times[@]}" --dtypes mixed --norms jnp default cuda --forms pre-rms --modes Training
+      transformers --dtypes bfloat16 --forms LayerNorm --modes Training
       echo
-      "${times[@]}" --dtypes mixed --norms jnp default cuda --forms layer --modes "$dropout" ;;
+      transformers --dtypes bfloat16 --forms layer --modes "$dropout" ;;
     self-check) JAX_DEEPNORM_IMPLEMENTATION=$device as_code "$python" -m jax_deepnorm ;;
     test-xla) tests xla,gpu_grad "${suite[@]}" ;;
     test-cuda) tests cuda "${suite[@]}" ;;
     memcheck | racecheck | synccheck) "${sanitize[@]}" "$1" ;;
     bench-*) "${bandwidth[@]}" --torch --dtypes "${1#bench-}" ;;
-    models-xla) "${models[@]}" --forms layer --norms jnp default save=output ;;
-    models-cuda) "${models[@]}" --forms layer --norms cuda cuda,save=output ;;
-    models-*) "${models[@]}" --forms "${1#models-}" --norms jnp default cuda ;;
+    models)
+      transformers --dtypes bfloat16 mixed --forms LayerNorm RMSNorm layer pre-rms adaLN \
+        --norms jnp default cuda save=output ;;
+    models-short) transformers "${few[@]}" --tokens 4096 ;;
+    models-wide) transformers "${few[@]}" --tokens 8192 --width 4096 ;;
     profile) # Autotuning would launch kernels of its own.
       XLA_FLAGS=--xla_gpu_autotune_level=0 as_code "${profiler[@]}" "$python" -m benchmarks.gpu.once ;;
   esac
