@@ -50,7 +50,7 @@ class _DxFromDgx:
 class Cuda(NativeBackend):
     name = "cuda"
     platforms = ("cuda",)
-    default_on = ()  # Not until it has passed the tests, and beaten "xla", on a real GPU.
+    default_on = ()  # XLA cannot fuse its neighbours into it, so on some calls "xla" is quicker.
     on_trial = True
     # XLA never finds a target that is registered for a lower-case "cuda".
     handlers: modules.Handlers = modules.Handlers(_MODULE, "cuda", name, "CUDA")
