@@ -101,11 +101,10 @@ def _statistics(h: Array, op: Operation, axes: GpuAxes) -> Arrays:
     if op.options.norm == "layer":
         return moments.statistics(h, op, axes)
     # An overflow must give NaN. The `where` in `formulas.reciprocal_root` would keep XLA from
-    # fusing this with y. Setting the last bit does the same job: it turns inf into NaN, and moves
-    # any other number by one rounding at most.
-    spread = axes.mean(h * h) + op.options.epsilon
-    bits = jax.lax.bitcast_convert_type(spread, np.dtype(f"int{8 * spread.itemsize}"))
-    return {"rstd": jax.lax.rsqrt(jax.lax.bitcast_convert_type(bits | 1, spread.dtype))}
+    # fusing this with y. A remainder by the largest float does the same job: it turns inf into NaN,
+    # and leaves smaller numbers as they are.
+    spread = jax.lax.rem(axes.mean(h * h) + op.options.epsilon, np.finfo(h.dtype).max)
+    return {"rstd": jax.lax.rsqrt(spread)}
 
 
 def _y(h: Array, statistics: Arrays, arrays: Arrays, axes: GpuAxes) -> Array:
