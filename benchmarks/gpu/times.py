@@ -15,7 +15,7 @@ from jax import Array
 from jax.stages import Compiled, Lowered
 from jax.typing import DTypeLike
 
-from benchmarks.gpu import models, rehearsal
+from benchmarks.gpu import models, rehearsal, traffic
 from jax_deepnorm._trial import timing
 
 LEGEND = """\
@@ -29,18 +29,18 @@ Programs = Mapping[tuple[models.Case, str], Compiled]
 
 
 def lower(case: models.Case, norm: str) -> Lowered:
-    key, optimizer = jax.eval_shape(jax.random.key, 0), optax.adam(1e-4)
-    variables = jax.eval_shape(case.model(norm).init, key, case.stream)
+    model_step, (variables, x, key), _ = traffic.program(case, norm)
+    optimizer = optax.adam(1e-4)
 
     @jax.jit
     def step(variables: models.Variables, state: optax.OptState, x: Array, key: Array) -> object:
-        found = case.step(norm)(variables, x, key)
+        found = model_step(variables, x, key)
         if case.mode == models.INFERENCE:
             return found
         updates, state = optimizer.update(found, state)
         return optax.apply_updates(variables, updates), state
 
-    return step.lower(variables, jax.eval_shape(optimizer.init, variables), case.stream, key)
+    return step.lower(variables, jax.eval_shape(optimizer.init, variables), x, key)
 
 
 def compile_all(options: argparse.Namespace) -> Programs:

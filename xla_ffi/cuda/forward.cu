@@ -13,8 +13,7 @@ struct Plan : Forward {
   Geometry geometry;
   float per_element;
   bool has_extras;
-  int rows_ahead;  // A team asks the L2 cache for the row that far ahead of its own, unless it is
-                   // 0.
+  int rows_ahead;  // The distance to the row that a team prefetches, or 0 for none.
 };
 
 struct Statistics {
