@@ -3,6 +3,7 @@
 On an NVIDIA GPU, it also times "cuda" beside "xla", and prints the setting to use.
 """
 
+import functools
 import importlib.metadata
 import os
 import platform
@@ -45,10 +46,11 @@ def _check(backend: Backend | None) -> None:
         return {f"d{operand}": each for operand, each in vjp({"y": arrays["dy"]})[0].items()}
 
     device = find_device(backend)[0] if backend else jax.local_devices()[0]
+    there = functools.partial(known_answer.on_device, device=device)
     if not backend or backend.has("layer"):
-        known_answer.check(forward, backward, device)
+        known_answer.check("layer", there(forward), there(backward))
     if not backend or backend.has("rms"):
-        known_answer.check(rms, rms_backward, device, "rms")
+        known_answer.check("rms", there(rms), there(rms_backward))
     if backend and backend.on_trial:
         with jax.default_device(device):
             answers.check(name)

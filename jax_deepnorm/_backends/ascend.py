@@ -1,6 +1,5 @@
 """The "ascend" backend: CANN's operators, offloaded from the CPU or resident under a plugin."""
 
-import concurrent.futures
 import functools
 import math
 import os
@@ -67,8 +66,11 @@ class Ascend(NativeBackend):
         _ready(call.platform, call.op.options.norm)
 
     def plan(self, call: Call) -> Plan:
-        if call.op.signature is BACKWARD_FROM_OUTPUT:  # CANN has no such operator.
+        op = call.op
+        if op.signature is BACKWARD_FROM_OUTPUT:  # CANN has no such operator.
             return Xla().plan(call)
+        if op.signature is not FORWARD and op.options.is_replacement and overflow.may_lose_cube(op):
+            return Xla().plan(call)  # The operator could give NaN where the model's own does not.
         return super().plan(call)
 
     def fuses(self, call: Call) -> bool:
@@ -88,8 +90,11 @@ class Ascend(NativeBackend):
         return super().compose(call)
 
     def custom_call(self, call: Call) -> Plan:
-        may_saturate = _strictest_soc(call, self.dtypes(call)[Element.STREAM]).startswith(_310P)
-        return overflow.Guarded(super().custom_call(call), call.op, may_saturate)
+        kernel = super().custom_call(call)
+        # An export, or a call with no card at hand, may run on any card.
+        is_unknown = call.for_export or not _soc(call)
+        may_saturate = is_unknown or _saturates(call.platform, call.op.options.norm)
+        return overflow.Guarded(kernel, call.op, may_saturate)
 
     def dtypes(self, call: Call) -> DTypes:
         """One dtype for all, except that the RMS norm's gamma may be float32 on most products."""
@@ -111,6 +116,10 @@ class Ascend(NativeBackend):
         dtypes = (self.dtypes(call)[each].name for each in (Element.STREAM, Element.WEIGHT))
         rms = call.op.options.norm == "rms"
         return str(NATIVE.load().ascend_refusal(_soc(call), rms, *dtypes, *sizes))
+
+
+class _Unguarded(Ascend):
+    custom_call = NativeBackend.custom_call
 
 
 def _binding() -> ModuleType:
@@ -167,22 +176,39 @@ def _card(platform: str) -> tuple[int, str]:
         raise Unavailable(str(error)) from None
 
 
-def _probe(platform: str, norm: Norm) -> str:
-    """What went wrong when a norm's two operators ran on a known problem, or ""."""
+def _operator(
+    backend: Ascend, signature: Signature, platform: str, norm: Norm
+) -> known_answer.Operation:
     options = Options(known_answer.ALPHA, epsilon=known_answer.EPSILON, norm=norm)
 
-    def run(signature: Signature, arrays: Arrays) -> Arrays:
+    def run(arrays: Arrays) -> Arrays:
         types = {name: jax.typeof(array) for name, array in arrays.items()}
         call = Call(Operation.on(types, signature, options), types, platform)
-        return Ascend().plan(call)(arrays)
+        return backend.plan(call)(arrays)
 
-    forward, backward = functools.partial(run, FORWARD), functools.partial(run, BACKWARD)
-    device = modules.local_device(platform)
-    # This runs while the caller's program is being lowered. A new thread has none of that program's
-    # trace or mesh context.
-    with concurrent.futures.ThreadPoolExecutor(1) as thread:
-        error = thread.submit(known_answer.check, forward, backward, device, norm).exception()
-    return "" if error is None else f"{type(error).__name__}: {error}"
+    return known_answer.on_device(run, modules.local_device(platform))
+
+
+def _probe(platform: str, norm: Norm) -> str:
+    """What went wrong when a norm's two operators ran on a known problem, or ""."""
+    forward, backward = (_operator(Ascend(), each, platform, norm) for each in (FORWARD, BACKWARD))
+    try:
+        known_answer.check(norm, forward, backward)
+    except Exception as error:  # Plugins raise types of their own.
+        return f"{type(error).__name__}: {error}"
+    return ""
+
+
+@functools.cache
+def _saturates(platform: str, norm: Norm) -> bool:
+    """The 310P always does, and an A2 or A3 can be set to.
+
+    That setting binds each stream as it is created, and a plugin's stream is not ours. So CANN's
+    present setting proves nothing, and we try an overflow. It gives y = 0 unless it saturates.
+    """
+    x, ones = np.resize([1e30, -1e30], known_answer.SHAPE), np.ones(known_answer.SHAPE[-1])
+    forward = _operator(_Unguarded(), FORWARD, platform, norm)
+    return bool(forward({"x": x, "gx": x, "gamma": ones, "beta": 0 * ones})["y"].any())
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """The operation in NumPy float64, and a quick check of a device against it."""
 
+import concurrent.futures
 from collections.abc import Callable, Mapping
 
 import jax
@@ -13,8 +14,8 @@ ALPHA, EPSILON, SHAPE = 1.5, 1e-5, (8, 64)
 # Loose enough for the vendor's kernels, and far below what a wrong or unwritten result gives.
 _TOLERANCE = 1e-3
 
-_Operation = Callable[[Arrays], Arrays]
 Exact = Mapping[str, np.typing.NDArray[np.float64]]
+Operation = Callable[[Exact], Arrays]
 
 
 def solve(given: Exact, norm: Norm = "layer") -> Exact:
@@ -47,9 +48,22 @@ def compare(results: Arrays, expected: Exact, tolerance: float, where: str = "")
             raise RuntimeError(f"{name} has a relative error of {error:.1e}{where}")
 
 
-def check(
-    forward: _Operation, backward: _Operation, device: jax.Device | None, norm: Norm = "layer"
-) -> None:
+def on_device(function: Callable[[Arrays], Arrays], device: jax.Device | None) -> Operation:
+    """Runs it there in float32, even while the caller's program is being traced or lowered."""
+
+    def run(arrays: Exact) -> Arrays:
+        operands = {n: jax.device_put(a.astype(np.float32), device) for n, a in arrays.items()}
+        with jax.disable_jit(False):  # A bare custom call has no eager form.
+            return dict(jax.device_get(jax.jit(function)(operands)))
+
+    def in_a_new_thread(arrays: Exact) -> Arrays:  # Which has no trace or mesh context.
+        with concurrent.futures.ThreadPoolExecutor(1) as thread:
+            return thread.submit(run, arrays).result()
+
+    return in_a_new_thread
+
+
+def check(norm: Norm, forward: Operation, backward: Operation) -> None:
     """Raises RuntimeError for a wrong result. The inputs are fresh, so stale memory cannot pass."""
     rng = np.random.default_rng()
     x, gx, dy = rng.standard_normal((3, *SHAPE)) + 0.5
@@ -57,14 +71,8 @@ def check(
     expected = solve({"x": x, "gx": gx, "gamma": gamma, "beta": beta, "dy": dy}, norm)
     names = ("mean", "rstd") if norm == "layer" else ("rstd",)
     statistics = {name: expected[name] for name in names}
-
-    def run(function: _Operation, **arrays: np.typing.NDArray[np.float64]) -> Arrays:
-        operands = {n: jax.device_put(a.astype(np.float32), device) for n, a in arrays.items()}
-        with jax.disable_jit(False):  # A bare custom call has no eager form.
-            return dict(jax.device_get(jax.jit(function)(operands)))
-
     results = {
-        **run(forward, x=x, gx=gx, gamma=gamma, beta=beta),
-        **run(backward, dy=dy, x=x, gx=gx, gamma=gamma, **statistics),
+        **forward({"x": x, "gx": gx, "gamma": gamma, "beta": beta}),
+        **backward({"dy": dy, "x": x, "gx": gx, "gamma": gamma, **statistics}),
     }
     compare(results, expected, _TOLERANCE)

@@ -1,5 +1,7 @@
 """What `deep_norm`, `layer_norm` and `rms_norm` share: from their arguments to `steps.run`."""
 
+from collections.abc import Mapping
+
 import jax
 from jax.typing import ArrayLike, DTypeLike
 
@@ -28,6 +30,7 @@ def call_norm(
     dropout_rate: float = 0.0,
     dropout_key: ArrayLike | None = None,
     return_sum: bool = False,
+    is_replacement: bool = False,
 ) -> Arrays:
     """Returns y, and h too with `return_sum`. It checks the keywords, which are `deep_norm`'s."""
     checks.modes(norm, return_sum, save)
@@ -48,6 +51,7 @@ def call_norm(
         return_sum=bool(return_sum),
         save=save,
         forward_mode=checks.flag("forward_mode", forward_mode),
+        is_replacement=is_replacement,
     )
     if options.threshold:
         shapes.mask_shape(x.shape, feature_ndim)
@@ -62,6 +66,32 @@ def call_norm(
     if unfused.is_unfused():
         return _in_plain_jnp(arrays, settings)
     return call_jitted(steps.run, arrays, settings=settings)
+
+
+def call_replacement(
+    x: ArrayLike,
+    parameters: Mapping[str, ArrayLike | None],
+    *,
+    norm: Norm,
+    epsilon: float,
+    dtype: DTypeLike,
+    feature_ndim: int,
+    implementation: _backends.Implementation | None = None,
+) -> jax.Array:
+    """y, in the place of a norm that someone else wrote. `parameters` are gamma and beta."""
+    outputs = call_norm(
+        checks.arrays(x=x) | checks.given(**parameters),
+        norm=norm,
+        epsilon=epsilon,
+        zero_centered_gamma=False,
+        dtype=dtype,
+        feature_ndim=feature_ndim,
+        implementation=implementation,
+        save="inputs",
+        forward_mode=True,
+        is_replacement=True,
+    )
+    return outputs["y"]
 
 
 def _in_plain_jnp(arrays: Arrays, settings: steps.Settings) -> Arrays:

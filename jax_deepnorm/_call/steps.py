@@ -97,7 +97,7 @@ def _before(
 ) -> tuple[Arrays, Options]:
     """Makes the part of h that is left to jnp. Returns the primitive's arrays and its options."""
     if of_branch := {n: in_jnp[n] for n in ("branch_bias", "branch_scale") if n in in_jnp}:
-        gx = reverse.named("gx", fused["gx"])  # The gradient of branch_scale reads it.
+        gx = reverse.named("gx", fused["gx"], settings.options)  # branch_scale's gradient reads it.
         fused = {**fused, "gx": _branch(**_widened({"gx": gx, **of_branch}, settings, layout))}
     if "alpha" not in in_jnp:
         return fused, settings.options

@@ -1,10 +1,11 @@
 """`unfused()`, and the plain jnp that our functions trace inside it.
 
-Tools that read a traced program know only the commonest primitives, so these formulas use none of
-the devices by which `_op/formulas.py` controls XLA's rounding.
+Tools that read a traced program know only the commonest primitives. So these formulas keep to those
+that ONNX has, and JAX's own rules differentiate them.
 """
 
 import contextlib
+import math
 from collections.abc import Iterator
 
 import jax
@@ -13,6 +14,7 @@ from jax import Array
 
 from jax_deepnorm._call import operands
 from jax_deepnorm._op import dropout
+from jax_deepnorm._op.formulas import sealed
 from jax_deepnorm._op.options import Options
 from jax_deepnorm._op.signatures import Arrays, DType
 
@@ -64,13 +66,10 @@ def forward(arrays: Arrays, options: Options, feature_ndim: int, wide: DType) ->
             branch = jnp.where(keep, branch, 0)
         if "branch_scale" in given:
             branch *= given["branch_scale"]
-        h = given.get("alpha", options.alpha) * h + options.branch_factor * branch
+        h = _sum(given.get("alpha", options.alpha) * h, options.branch_factor * branch)
     if options.return_sum:
         h = h.astype(x.dtype).astype(wide)
-    mean = h.mean(features, keepdims=True)
-    centred = h - mean if options.norm == "layer" else h
-    rstd = jax.lax.rsqrt((centred * centred).mean(features, keepdims=True) + options.epsilon)
-    y = centred * rstd
+    y, mean, rstd = _normalised(sealed(h), options, features)
     if "gamma" in given:
         y *= given["gamma"]
     if "beta" in given:
@@ -78,11 +77,37 @@ def forward(arrays: Arrays, options: Options, feature_ndim: int, wide: DType) ->
     return {"y": y, "h": h, "mean": mean, "rstd": rstd}
 
 
+def _sum(stream: Array, branch: Array) -> Array:
+    """Rounded the same way wherever a compiler computes it again, as in `formulas.residual_sum`."""
+    return sealed(stream) + sealed(branch)
+
+
+def _normalised(h: Array, options: Options, axes: tuple[int, ...]) -> tuple[Array, Array, Array]:
+    """n, the mean and rstd."""
+
+    def mean_of(array: Array) -> Array:
+        return array.mean(axes, keepdims=True)
+
+    def rstd_of(centred: Array, epsilon: Array | float) -> Array:
+        return jax.lax.rsqrt(mean_of(centred * centred) + epsilon)
+
+    # The mean of the deviations corrects the first mean's rounding, so a constant row gives 0.
+    first = jax.lax.stop_gradient(mean_of(h))
+    mean = first + mean_of(h - first)
+    centred = h - mean if options.norm == "layer" else h
+    # The derivative of rsqrt forms rstd**3, which may leave float32's range. So the row is first
+    # scaled to about 1 by a constant, which the norm cancels. After an overflow, that gives NaN.
+    scale = jax.lax.stop_gradient(rstd_of(centred, options.epsilon))
+    scaled = centred * scale
+    rest = rstd_of(scaled, jnp.square(math.sqrt(options.epsilon) * scale))
+    return scaled * rest, mean, scale * rest
+
+
 def backward(arrays: Arrays, options: Options, feature_ndim: int, wide: DType) -> dict[str, Array]:
     """The results of `deep_norm_grad`, in the dtype `wide`."""
     given, features = _widened(arrays, wide), tuple(range(-feature_ndim, 0))
     dy, rstd, alpha = given["dy"], given["rstd"], given.get("alpha", options.alpha)
-    n = (alpha * given["x"] + given["gx"] - given["mean"]) * rstd
+    n = (_sum(alpha * given["x"], given["gx"]) - given["mean"]) * rstd
     t = dy * given.get("gamma", 1.0)
     dgx = rstd * (t - t.mean(features, keepdims=True) - n * (t * n).mean(features, keepdims=True))
     rows = tuple(range(dy.ndim - feature_ndim))

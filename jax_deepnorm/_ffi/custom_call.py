@@ -106,8 +106,11 @@ def _sharding_rule(ctx: mlir.LoweringRuleContext, shared: Shape) -> str:
 
 def _attributes(op: Operation) -> dict[str, np.generic | str]:
     buffers = " -> ".join(" ".join(names(side)) for side in (op.operands, op.results))
+    rstd = "rrms" if op.options.norm == "rms" else "rstd"
+    if op.signature is FORWARD and op.options.is_replacement:
+        rstd += "_or_0"
     attributes: dict[str, np.generic | str] = {
-        "buffers": buffers.replace("rstd", "rrms") if op.options.norm == "rms" else buffers,
+        "buffers": buffers.replace("rstd", rstd),
         "alpha": np.float32(op.options.alpha),
         # This attribute holds `branch_factor`. Stored exports use its name, so it cannot change.
         "gain": np.float32(op.options.branch_factor),

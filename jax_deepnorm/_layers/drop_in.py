@@ -17,9 +17,10 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jax_deepnorm import _api
 from jax_deepnorm._call.checks import KERNEL_DTYPES
+from jax_deepnorm._call.norm import call_replacement
 from jax_deepnorm._call.unfused import is_unfused
+from jax_deepnorm._op.options import Norm
 
 Axes = int | Sequence[int]
 _Layer = TypeVar("_Layer", bound=type)
@@ -127,14 +128,14 @@ def along(axes: Axes, x: Array, parameter: Array | None) -> Array | None:
 
 
 def normalise(
-    norm: _api.Norm,
+    norm: Norm,
     x: Array,
     parameters: Sequence[Array | None],
     feature_ndim: int,
     epsilon: float,
     dtype: DTypeLike | None,
 ) -> Array:
-    """Runs `layer_norm` or `rms_norm`. `parameters` are the scale and perhaps a bias.
+    """Runs that norm. `parameters` are the scale and perhaps a bias.
 
     With no `dtype`, y has the dtype that x and the parameters promote to.
     """
@@ -142,14 +143,11 @@ def normalise(
     if dtype is None:
         dtype = jnp.result_type(x, *given)
     function = functools.partial(
-        _api.rms_norm if norm == "rms" else _api.layer_norm,
-        epsilon=epsilon,
-        feature_ndim=feature_ndim,
-        forward_mode=True,
+        call_replacement, norm=norm, epsilon=epsilon, feature_ndim=feature_ndim
     )
     if all(each.dtype in KERNEL_DTYPES for each in given):
-        return function(x, *parameters, dtype=dtype)
+        return function(x, dict(zip(("gamma", "beta"), parameters, strict=False)), dtype=dtype)
     # A linen layer is handed whatever a checkpoint holds: integers, float64 or complex numbers.
-    y, (scale, bias) = function(x, dtype=jnp.float32), parameters
+    y, (scale, bias) = function(x, {}, dtype=jnp.float32), parameters
     y = y if scale is None else y * scale
     return (y if bias is None else y + bias).astype(dtype)

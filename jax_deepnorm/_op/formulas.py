@@ -64,7 +64,7 @@ def widen(array: Array, dtype: DTypeLike) -> Array:
     return jax.lax.reduce_precision(array.astype(dtype), 8, jnp.finfo(array.dtype).nmant)
 
 
-def _sealed(array: Array) -> Array:
+def sealed(array: Array) -> Array:
     """The same values, behind a select that hides from the compiler how they were made."""
     return jnp.where(array == array, array, -array)
 
@@ -101,13 +101,13 @@ def residual_sum(arrays: Arrays, op: Operation, axes: Axes) -> Array:
     # h must be rounded the same way wherever it is computed, a tangent included. A compiler
     # recomputes h in each pass. If it can see how a term was made, such as that it is zero or a
     # product, it may simplify the sum differently in each pass, and h - mean is then rounding
-    # noise. So the terms are hidden from it, by `_sealed` or by the widening of a 16-bit array.
+    # noise. So the terms are hidden from it, by `sealed` or by the widening of a 16-bit array.
     last = arrays.get("gx", arrays["x"])
-    term = axes.widen(last) if last.dtype.itemsize == 2 else _sealed(axes.widen(last))
+    term = axes.widen(last) if last.dtype.itemsize == 2 else sealed(axes.widen(last))
     if not op.has_branch:
         return term
     stream, branch = terms(axes.widen(arrays["x"]), term, arrays, op, axes)
-    return _sealed(stream) + (_sealed(branch) if op.has_extras else branch)
+    return sealed(stream) + (sealed(branch) if op.has_extras else branch)
 
 
 def rounded(h: Array, dtype: DTypeLike) -> Array:
@@ -115,9 +115,24 @@ def rounded(h: Array, dtype: DTypeLike) -> Array:
     return widen(h.astype(dtype), h.dtype)
 
 
-def reciprocal_root(spread: Array) -> Array:
+def reciprocal_root(variance: Array, op: Operation) -> Array:
+    spread = variance + op.options.epsilon
+    if op.options.is_replacement:
+        return jax.lax.rsqrt(spread)
     # An overflowed variance would give rstd = 0 and a finite, wrong y.
     return jnp.where(jnp.isinf(spread), np.array(np.nan, spread.dtype), jax.lax.rsqrt(spread))
+
+
+def centre_for(mean: Array, op: Operation) -> Array:
+    """What to subtract from a row. A replacement must stay finite even if the row's sum is not."""
+    return jnp.where(jnp.isfinite(mean), mean, 0) if op.options.is_replacement else mean
+
+
+def after_overflow(rows: dict[str, Array], mean_square: Array, op: Operation) -> dict[str, Array]:
+    """For a replacement, each of a row's statistics is 0 if its squares have overflowed."""
+    if not op.options.is_replacement:
+        return rows
+    return {name: jnp.where(jnp.isinf(mean_square), 0, each) for name, each in rows.items()}
 
 
 def scale_and_shift(n: Array, arrays: Arrays, axes: Axes) -> Array:
@@ -132,13 +147,13 @@ def normalised(h: Array, statistics: Arrays) -> Array:
 
 def statistics(h: Array, op: Operation, axes: Axes) -> dict[str, Array]:
     if op.options.norm == "rms":
-        return {"rstd": reciprocal_root(axes.mean(h * h) + op.options.epsilon)}
+        return {"rstd": reciprocal_root(axes.mean(h * h), op)}
     # Centring on a first mean avoids cancellation; mean(c) then corrects that mean's rounding.
-    centre = axes.mean(h)
+    centre = centre_for(axes.mean(h), op)
     c = h - centre
-    shift = axes.mean(c)
-    variance = jnp.maximum(axes.mean(c * c) - shift * shift, 0)
-    return {"mean": centre + shift, "rstd": reciprocal_root(variance + op.options.epsilon)}
+    shift, mean_square = axes.mean(c), axes.mean(c * c)
+    rstd = reciprocal_root(jnp.maximum(mean_square - shift * shift, 0), op)
+    return after_overflow({"mean": centre + shift, "rstd": rstd}, mean_square, op)
 
 
 def forward(arrays: Arrays, op: Operation) -> Arrays:

@@ -21,6 +21,10 @@ class Options:
     save: Save = "inputs"
     forward_mode: bool = False
     has_beta: bool = True  # False if the caller gave no beta. The beta operand is then all zeros.
+    # The call replaces a norm that someone else wrote, and so must behave as that did. A row whose
+    # squares overflow gets a mean and an rstd of 0, in place of NaN, and no array gets a name that
+    # a `jax.checkpoint` policy could save.
+    is_replacement: bool = False
 
     def bare(self) -> Self:
         """The options for the norm alone, if jnp does `branch_factor`, dropout and `return_sum`."""

@@ -5,6 +5,7 @@ Their derivatives are in jvp.py, and their lowering in _backends/lowering.py.
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 
 import jax
@@ -14,8 +15,9 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import batching
 
+from jax_deepnorm._op import formulas
 from jax_deepnorm._op.operation import Operation
-from jax_deepnorm._op.signatures import SIGNATURES, Arrays, Role, Signature, by_name, names
+from jax_deepnorm._op.signatures import FORWARD, SIGNATURES, Arrays, Role, Signature, by_name, names
 from jax_deepnorm._rules import meshes
 from jax_deepnorm._rules.caching import call_jitted
 
@@ -62,6 +64,9 @@ def _batch(
     primitive, form = PRIMITIVES[op.signature], op.form
     if all(dim is None for dim in dims):
         return primitive.bind(*operands, op=op), [None] * len(op.results)
+    if late := _as_large_as_x(operands, dims, op):
+        apart = jax.vmap(functools.partial(_with_applied_afterwards, late, op), tuple(dims))
+        return apart(*meshes.vary_alike(meshes.share_mesh(operands))), [0] * len(op.results)
     is_parameter = [slot.role is Role.PARAMETER for slot in op.operands]
     shared = not any(d is not None and p for d, p in zip(dims, is_parameter, strict=True))
     # The mapped axis can be treated as more rows, unless each example needs its own parameters or
@@ -89,6 +94,43 @@ def _batch(
     op = op.with_form(form)
     # With spmd_axis_name, only the mapped operands have come to vary over that mesh axis.
     return primitive.bind(*meshes.vary_alike(operands), op=op), [axis] * len(op.results)
+
+
+def _as_large_as_x(
+    operands: Sequence[Array], dims: Sequence[int | None], op: Operation
+) -> tuple[str, ...]:
+    """Of a replacement's gamma and beta, those that a `vmap` over single rows should leave to jnp.
+
+    On one row, `fuse` cannot tell a gate from gamma, or a residual from beta. As a group for each
+    row, they would cost a copy of every parameter, and of its gradient, for each row.
+    """
+    if op.signature is not FORWARD or not op.options.is_replacement:
+        return ()
+    arrays, axes = by_name(op.operands, operands), by_name(op.operands, dims)
+
+    def size(name: str) -> int:
+        return math.prod(n for axis, n in enumerate(arrays[name].shape) if axis != axes[name])
+
+    if size("x") != size("gamma"):
+        return ()
+    if axes["gamma"] is not None:
+        return "gamma", "beta"
+    return () if axes["beta"] is None else ("beta",)
+
+
+def _with_applied_afterwards(late: Sequence[str], op: Operation, *operands: Array) -> list[Array]:
+    arrays = by_name(op.operands, operands)
+    gamma, beta = arrays["gamma"], arrays["beta"]
+    neutral = {
+        "gamma": jnp.ones(gamma.shape, gamma.dtype),
+        "beta": jnp.zeros(beta.shape, beta.dtype),
+    }
+    early = arrays | {name: neutral[name] for name in late}
+    alike = meshes.vary_alike(meshes.share_mesh(list(early.values())))
+    results, axes = bind(op, by_name(op.operands, alike)), formulas.Axes(arrays, op)
+    rest = neutral | {name: arrays[name] for name in late}
+    results["y"] = formulas.scale_and_shift(results["y"].astype(axes.dtype), rest, axes)
+    return list(results.values())
 
 
 def _define(signature: Signature) -> Primitive:

@@ -9,6 +9,7 @@ from jax.interpreters import ad
 
 from jax_deepnorm._op import gradients
 from jax_deepnorm._op.operation import Operation
+from jax_deepnorm._op.options import Options
 from jax_deepnorm._op.signatures import Arrays
 from jax_deepnorm._rules.primitives import bind
 
@@ -23,13 +24,16 @@ _CHECKPOINT_NAMES = {
 }
 
 
-def named(slot: str, array: Array) -> Array:
-    return checkpoint_name(array, _CHECKPOINT_NAMES[slot]) if slot in _CHECKPOINT_NAMES else array
+def named(slot: str, array: Array, options: Options) -> Array:
+    if options.is_replacement or slot not in _CHECKPOINT_NAMES:
+        return array
+    return cast(Array, checkpoint_name(array, _CHECKPOINT_NAMES[slot]))
 
 
 def forward(op: Operation, operands: Arrays) -> Arrays:
     """The operands and results of a forward that is being differentiated."""
-    return {name: named(name, array) for name, array in {**operands, **bind(op, operands)}.items()}
+    arrays = {**operands, **bind(op, operands)}
+    return {name: named(name, array, op.options) for name, array in arrays.items()}
 
 
 def backward(

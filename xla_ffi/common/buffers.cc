@@ -115,11 +115,16 @@ class Named {
     Reject(name, " must be among the buffers");
   }
 
-  DType TypeOf(std::string_view name, DType if_absent) const {
+  const Array* Find(std::string_view name) const {
     for (size_t i = 0; i < count_; ++i) {
-      if (left_[i] && left_[i]->name == name) return left_[i]->type();
+      if (left_[i] && left_[i]->name == name) return &*left_[i];
     }
-    return if_absent;
+    return nullptr;
+  }
+
+  DType TypeOf(std::string_view name, DType if_absent) const {
+    const Array* array = Find(name);
+    return array ? array->type() : if_absent;
   }
 
   float* AnyFloats(std::string_view name, Shape expected) {
@@ -215,10 +220,10 @@ Extras DecodeExtras(Named& operands, const Shapes& shapes, Attributes attributes
   return extras;
 }
 
-float* DecodeRstd(Call& call, Named& buffers, const Shapes& shapes) {
-  float* rrms = buffers.AnyFloats("rrms", shapes.statistic);
+float* DecodeRstd(Call& call, Named& buffers, const Shapes& shapes, bool or_zero = false) {
+  float* rrms = buffers.AnyFloats(or_zero ? "rrms_or_0" : "rrms", shapes.statistic);
   call.rms = rrms != nullptr;
-  return rrms ? rrms : buffers.Take("rstd").Floats(shapes.statistic);
+  return rrms ? rrms : buffers.Take(or_zero ? "rstd_or_0" : "rstd").Floats(shapes.statistic);
 }
 
 [[noreturn]] void RejectTypes(const char* rule, const Call& call) {
@@ -250,7 +255,8 @@ Forward DecodeForward(const Buffers& buffers, Attributes attributes, float epsil
   call.gamma = gamma.buffer.untyped_data();
   call.y = y.Shaped(shapes.activation);
   call.h = results.AnyData("h", shapes.activation, call.x_type);
-  call.rstd = DecodeRstd(call, results, shapes);
+  call.overflow_gives_zero = results.Find("rstd_or_0") || results.Find("rrms_or_0");
+  call.rstd = DecodeRstd(call, results, shapes, call.overflow_gives_zero);
   if (!call.rms) call.mean = results.Take("mean").Floats(shapes.statistic);
   call.beta = operands.AnyData("beta", shapes.parameter, call.parameter_type);
   if (!call.beta && !(call.rms && beta_optional)) Reject("beta must be among the buffers");

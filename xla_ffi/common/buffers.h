@@ -47,6 +47,7 @@ struct Buffers {
 // alone tells the norm, so a handler that knows no RMS refuses it, and never subtracts a mean.
 // A call with no branch has no gx, dgx, extras or h, and its alpha and its factor are 1.
 // (x, [gx], gamma, beta, extras) -> (y, [h], mean, rstd)
+// The names "rstd_or_0" and "rrms_or_0" ask for `Forward::overflow_gives_zero`.
 // With `beta_optional`, the RMS norm may lack beta.
 Forward DecodeForward(const Buffers& buffers, Attributes attributes, float epsilon,
                       bool beta_optional = false);

@@ -55,17 +55,17 @@ DEEPNORM_PASS void FindStatistics(const Forward& __restrict call, const Tile& __
   for (int64_t r = 0; r < tile.count && !call.rms; ++r) {
     const double mean = sums[r].first * per_element;
     if (IsCentred(mean, sums[r].second * per_element)) continue;
-    centres[r] = static_cast<float>(mean);
+    centres[r] = CentreFor(call, static_cast<float>(mean));
     sums[r] = SumDeviations(h[r], call.width, centres[r]);
   }
   for (int64_t r = 0; r < tile.count; ++r) {
     const double shift = call.rms ? 0 : sums[r].first * per_element;
-    const double variance = sums[r].second * per_element - shift * shift;
+    const double square = sums[r].second * per_element, variance = square - shift * shift;
     const float spread = static_cast<float>(variance < 0 ? 0 : variance) + call.epsilon;
-    if (!call.rms) call.mean[tile.first + r] = static_cast<float>(centres[r] + shift);
-    // An overflowed variance would give rstd = 0 and a finite, wrong y.
-    call.rstd[tile.first + r] =
-        spread <= FLT_MAX ? 1 / __builtin_sqrtf(spread) : __builtin_nanf("");
+    const auto [mean, rstd] = AfterOverflow<float>(
+        call, {static_cast<float>(centres[r] + shift), 1 / __builtin_sqrtf(spread)}, square);
+    if (!call.rms) call.mean[tile.first + r] = mean;
+    call.rstd[tile.first + r] = rstd;
   }
 }
 

@@ -64,12 +64,18 @@ struct QuadMeans {
 // each row in both arrays.
 template <class Prefetch, class F>
 inline QuadMeans MeansAlongRows(int64_t width, Prefetch prefetch, F add) {
-  Floats first[kQuad]{}, second[kQuad]{};
+  QuadFloats first_totals{}, second_totals{};
   int64_t i = 0;
-  for (; i + kLanes <= width; i += kLanes) prefetch(kQuad * i), add(i, Whole{}, first, second);
-  if (i < width) add(i, Tail{width - i}, first, second);
+  do {
+    const int64_t end = Min(width, i + kRunVectors * kLanes);
+    Floats first[kQuad]{}, second[kQuad]{};
+    for (; i + kLanes <= end; i += kLanes) prefetch(kQuad * i), add(i, Whole{}, first, second);
+    if (i < end) add(i, Tail{end - i}, first, second);
+    first_totals += SumLanesOfFour(first), second_totals += SumLanesOfFour(second);
+    i = end;
+  } while (i < width);
   const auto count = static_cast<float>(width);
-  return {SumLanesOfFour(first) / count, SumLanesOfFour(second) / count};
+  return {first_totals / count, second_totals / count};
 }
 
 // Of the deviations from `centre`, or of the elements themselves if that is a plain 0.
@@ -85,7 +91,7 @@ inline QuadMeans MeansAndSquares(QuadRows<X> x, int64_t width, Prefetch prefetch
   });
 }
 
-// As in forward.cc, a row that is not centred is summed again, and an overflow gives NaN.
+// As in forward.cc, a row that is not centred is summed again.
 template <class X, bool kRms>
 DEEPNORM_PASS void FindStatistics(const Forward& __restrict call, const Tile& __restrict tile,
                                   EachRow& means, EachRow& rstds) {
@@ -97,7 +103,7 @@ DEEPNORM_PASS void FindStatistics(const Forward& __restrict call, const Tile& __
     QuadFloats centre{};
     const auto centred = IsCentred(found.first, found.second);
     if (!kRms && !(centred[0] & centred[1] & centred[2] & centred[3])) {
-      centre = centred ? centre : found.first;
+      centre = centred ? centre : CentreFor(call, found.first);
       found = MeansAndSquares<kRms>(x, width, kNoPrefetch, centre);
     }
     const auto [shift, square] = found;
@@ -105,8 +111,8 @@ DEEPNORM_PASS void FindStatistics(const Forward& __restrict call, const Tile& __
     const QuadFloats spread = (variance < 0 ? 0 : variance) + call.epsilon;
     QuadFloats root;
     ForQuad([&](int k) { root[k] = __builtin_sqrtf(spread[k]); });
-    means.SetQuad(r, centre + shift);
-    rstds.SetQuad(r, spread <= FLT_MAX ? 1 / root : __builtin_nanf(""));
+    const auto [mean, rstd] = AfterOverflow(call, {centre + shift, 1 / root}, square);
+    means.SetQuad(r, mean), rstds.SetQuad(r, rstd);
   }
 }
 

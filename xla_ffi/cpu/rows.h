@@ -184,20 +184,30 @@ struct Sums {
 // The most columns that are summed in float32, so that the error does not grow with a row's width.
 constexpr int64_t kChunkColumns = 1024;
 
+// An accumulator takes a run of about this many vectors, and is then added to a total. Equal terms
+// all round the same way, so twice as many could move a result by 1e-6.
+constexpr int64_t kRunVectors = 16;
+
 // Calls add(column, lanes, first, second) for each vector of a chunk, and totals the accumulators.
 template <class Prefetch, class F>
 inline Sums SumAlongChunk(Columns columns, Prefetch prefetch, F add) {
-  auto [i, end] = columns;
-  Floats a0{}, a1{}, a2{}, a3{}, b0{}, b1{}, b2{}, b3{};
-  for (; i <= end - kStep; i += kStep) {
-    prefetch(i);
-    add(i, Whole{}, a0, b0);
-    add(i + kLanes, Whole{}, a1, b1);
-    add(i + 2 * kLanes, Whole{}, a2, b2);
-    add(i + 3 * kLanes, Whole{}, a3, b3);
-  }
-  ForTheRest({i, end}, prefetch, [&](int64_t j, auto lanes) { add(j, lanes, a0, b0); });
-  const QuadFloats a = FoldToQuad((a0 + a1) + (a2 + a3)), b = FoldToQuad((b0 + b1) + (b2 + b3));
+  int64_t i = columns.begin;
+  Floats first{}, second{};
+  do {
+    const int64_t end = Min(columns.end, i + kRunVectors * kStep);
+    Floats a0{}, a1{}, a2{}, a3{}, b0{}, b1{}, b2{}, b3{};
+    for (; i <= end - kStep; i += kStep) {
+      prefetch(i);
+      add(i, Whole{}, a0, b0);
+      add(i + kLanes, Whole{}, a1, b1);
+      add(i + 2 * kLanes, Whole{}, a2, b2);
+      add(i + 3 * kLanes, Whole{}, a3, b3);
+    }
+    ForTheRest({i, end}, prefetch, [&](int64_t j, auto lanes) { add(j, lanes, a0, b0); });
+    first += (a0 + a1) + (a2 + a3), second += (b0 + b1) + (b2 + b3);
+    i = end;
+  } while (i < columns.end);
+  const QuadFloats a = FoldToQuad(first), b = FoldToQuad(second);
   const QuadFloats both = QuadFloats{a[0], b[0], a[1], b[1]} + QuadFloats{a[2], b[2], a[3], b[3]};
   const QuadFloats sums = both + QuadFloats{both[2], both[3], both[0], both[1]};
   return {sums[0], sums[1]};

@@ -20,6 +20,8 @@ namespace {
 constexpr int kLanes = 16;
 #elif defined(__AVX2__)
 constexpr int kLanes = 8;
+#elif defined(DEEPNORM_GENERIC_LANES)  // So that any processor can test AVX-512's loops and tails.
+constexpr int kLanes = DEEPNORM_GENERIC_LANES;
 #else
 constexpr int kLanes = 4;
 #endif
@@ -124,7 +126,7 @@ inline void Stream(void* to, Vector v) {
 }
 inline void Fence() {}
 
-#if defined(__aarch64__)
+#if defined(__aarch64__) && !defined(DEEPNORM_GENERIC_LANES)
 inline Floats MulAdd(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 inline Floats Widen(Halves v, F16) { return vcvt_f32_f16(float16x4_t(v)); }
 inline Halves Narrow(Floats v, F16) { return Halves(vcvt_f16_f32(v)); }

@@ -32,12 +32,19 @@ __device__ void AddCentred(const Share<Format>& share, int k, const Pack& h, flo
   }
 }
 
+// The first mean, from the row's sum. See `Forward::overflow_gives_zero`.
+__device__ float Centre(const Plan& call, float sum) {
+  const bool is_zero = call.rms || (call.overflow_gives_zero && !(fabsf(sum) <= FLT_MAX));
+  return is_zero ? 0 : sum * call.per_element;
+}
+
 __device__ Statistics Finish(const Plan& call, float centre, const float (&sums)[2]) {
   const float shift = call.rms ? 0 : sums[0] * call.per_element;
-  const float variance = sums[1] * call.per_element - shift * shift;
-  const float spread = (variance < 0 ? 0 : variance) + call.epsilon;
-  // An overflowed variance would give rstd = 0 and a finite, wrong y.
-  return {centre + shift, spread <= FLT_MAX ? __frsqrt_rn(spread) : NAN};
+  const float square = sums[1] * call.per_element, variance = square - shift * shift;
+  const float rstd = __frsqrt_rn((variance < 0 ? 0 : variance) + call.epsilon);
+  const bool overflowed = square + call.epsilon > FLT_MAX;
+  if (overflowed && call.overflow_gives_zero) return {0, 0};
+  return {centre + shift, overflowed ? NAN : rstd};
 }
 
 __device__ void StoreStatistics(const Plan& call, int64_t row, Statistics statistics) {
@@ -88,7 +95,7 @@ __global__ void __launch_bounds__(kMaxThreads) ForwardRows(const __grid_constant
   }
   if (!call.rms) member.Sum(sum);
 
-  const float centre = call.rms ? 0 : sum[0] * call.per_element;
+  const float centre = Centre(call, sum[0]);
   float sums[2] = {};
   share.ForEachPack([&](int k) { AddCentred(share, k, h[k], centre, sums); });
   member.Sum(sums);
@@ -118,7 +125,8 @@ __global__ void __launch_bounds__(kMaxThreads, 1) ForwardWide(const __grid_const
         if (pass == kOutput) return StoreOutput(call, share, 0, h, statistics);
         AddCentred(share, 0, h, statistics.mean, terms);
       });
-      if (pass != kOutput) statistics = Finish(call, statistics.mean, sums);
+      if (pass == kMean) statistics.mean = Centre(call, sums[0]);
+      if (pass == kVariance) statistics = Finish(call, statistics.mean, sums);
     }
     if (threadIdx.x == 0) StoreStatistics(call, row, statistics);
   }

@@ -46,9 +46,9 @@ def layer_norm_in_one_kernel(arrays: Arrays, op: Operation, axes: GpuAxes) -> Ar
     wide = axes.widen(h)
     # Nothing reads `wide` after this. A second copy of the row would take so many registers that a
     # multiprocessor could hold only one block.
-    centred = wide - _short_mean(wide, axes)
-    centred -= _short_mean(centred, axes)
-    rstd = formulas.reciprocal_root(axes.mean(centred * centred) + op.options.epsilon)
+    centred = wide - _short_mean(wide, op, axes)
+    centred -= _short_mean(centred, op, axes)
+    rstd = formulas.reciprocal_root(axes.mean(centred * centred), op)
     y = formulas.scale_and_shift(centred * rstd, arrays, axes)
     # Without the barrier, XLA would move the last steps of y into the next matrix product's kernel.
     return {**statistics, "h": h, "y": optimization_barrier(y)}
@@ -66,14 +66,15 @@ def rms_norm_in_one_kernel(arrays: Arrays, op: Operation, axes: GpuAxes) -> Arra
     return {**statistics, "h": h, "y": y}
 
 
-def _short_mean(array: Array, axes: GpuAxes) -> Array:
+def _short_mean(array: Array, op: Operation, axes: GpuAxes) -> Array:
     """The mean, rounded to 8 bits fewer than its dtype has.
 
     Subtracting it twice makes a constant row exactly 0. The first subtraction leaves a number of
     about 8 bits. The mean of that errs only in its last bits, which the rounding removes.
     """
     info = jnp.finfo(array.dtype)
-    return jax.lax.reduce_precision(axes.mean(array), info.nexp, info.nmant - 8)
+    short = jax.lax.reduce_precision(axes.mean(array), info.nexp, info.nmant - 8)
+    return formulas.centre_for(short, op)
 
 
 def _with_mask_stored(arrays: Arrays) -> Arrays:
@@ -100,6 +101,8 @@ def _statistics(h: Array, op: Operation, axes: GpuAxes) -> Arrays:
     h = axes.widen(h)
     if op.options.norm == "layer":
         return moments.statistics(h, op, axes)
+    if op.options.is_replacement:
+        return formulas.statistics(h, op, axes)
     # An overflow must give NaN. The `where` in `formulas.reciprocal_root` would keep XLA from
     # fusing this with y. A remainder by the largest float does the same job: it turns inf into NaN,
     # and leaves smaller numbers as they are.

@@ -69,25 +69,29 @@ def means(terms: Arrays, axes: Axes) -> dict[str, Array]:
     return dict(zip(terms, map(axes.per_element, totals), strict=True))
 
 
-def _rms_statistics(h: Array, t: Array | None, epsilon: float, axes: Axes) -> dict[str, Array]:
+def _rms_statistics(h: Array, t: Array | None, op: Operation, axes: Axes) -> dict[str, Array]:
     products = {} if t is None else {"up": h * _SCALE * t, "down": h / _SCALE * t}
     found = means({"squares": h * h} | products, axes)
-    rstd = reciprocal_root(found["squares"] + epsilon)
-    if t is None:
-        return {"rstd": rstd}
-    return {"rstd": rstd, "mean_tn": _mean_tn(found["up"], found["down"], rstd)}
+    rows = {"rstd": reciprocal_root(found["squares"], op)}
+    if t is not None:
+        rows["mean_tn"] = _mean_tn(found["up"], found["down"], rows["rstd"])
+    return formulas.after_overflow(rows, found["squares"], op)
 
 
-def _layer_statistics(h: Array, t: Array | None, epsilon: float, axes: Axes) -> dict[str, Array]:
+def _layer_statistics(h: Array, t: Array | None, op: Operation, axes: Axes) -> dict[str, Array]:
+    # A replacement must stay finite for any finite row. No gap between two halved means overflows.
+    unit = 2 if op.options.is_replacement else 1
     zero = jnp.zeros_like(h)
-    terms = (zero + 1, h, zero) + (() if t is None else (t, zero, zero))
+    terms = (zero + 1, h / unit, zero) + (() if t is None else (t, zero, zero))
     _, mean, squares, *of_t = _fold(_merge, terms, axes)
-    rstd = reciprocal_root(axes.per_element(squares) + epsilon)
-    if t is None:
-        return {"mean": mean, "rstd": rstd}
-    mean_t, up, down = of_t
-    mean_tn = _mean_tn(axes.per_element(up), axes.per_element(down), rstd)
-    return {"mean": mean, "rstd": rstd, "mean_t": mean_t, "mean_tn": mean_tn}
+    variance = axes.per_element(squares) * unit**2
+    rows = {"mean": mean * unit, "rstd": reciprocal_root(variance, op)}
+    if t is not None:
+        rows["mean_t"], up, down = of_t
+        rows["mean_tn"] = _mean_tn(
+            axes.per_element(up), axes.per_element(down), rows["rstd"] * unit
+        )
+    return formulas.after_overflow(rows, variance, op)
 
 
 def statistics(h: Array, op: Operation, axes: Axes, t: Array | None = None) -> dict[str, Array]:
@@ -97,4 +101,4 @@ def statistics(h: Array, op: Operation, axes: Axes, t: Array | None = None) -> d
         n = formulas.normalised(h, rows)
         return rows if t is None else rows | means(formulas.row_terms(t, n, op), axes)
     in_one_pass = _rms_statistics if op.options.norm == "rms" else _layer_statistics
-    return in_one_pass(h, t, op.options.epsilon, axes)
+    return in_one_pass(h, t, op, axes)

@@ -32,9 +32,9 @@ uint8_t* Memory(const Tensor& tensor) {
   return bytes;
 }
 
-// The 310P has no inf or NaN: it saturates, and takes NaN for 0.
+// A card that saturates has no inf, and takes NaN for 0. The 310P always does, and the 950 never.
 double Saturated(double value, double largest = FLT_MAX) {
-  if (!Is310P()) return value;
+  if (!Is310P() && (Is950() || !Global().running_stream_saturates)) return value;
   return std::isnan(value) ? 0 : std::clamp(value, -largest, largest);
 }
 

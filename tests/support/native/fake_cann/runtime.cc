@@ -66,6 +66,7 @@ void Drain(Stream* stream, int64_t last_task) {
     const Task task = std::move(stream->queue.front());
     stream->queue.pop_front();
     CheckOrder(task, stream->context);
+    Global().running_stream_saturates = stream->saturates;
     task.run();
   }
 }
@@ -212,9 +213,17 @@ int aclrtSetCurrentContext(void* context) {
   return 0;
 }
 
+// 0 is saturation, and 1 is inf and NaN. Streams that exist already keep their mode.
+int aclrtSetDeviceSatMode(int mode) {
+  ENTER_WITH_CONTEXT();
+  Global().set_to_saturate[current->device] = mode == 0;
+  return 0;
+}
+
 int aclrtCreateStream(void** stream) {
   ENTER_WITH_CONTEXT();
-  Stream& fresh = Global().all_streams.emplace_back(Stream{current, {}});
+  const bool saturates = Global().set_to_saturate[current->device];
+  Stream& fresh = Global().all_streams.emplace_back(Stream{current, {}, saturates});
   *stream = *Global().streams.insert(&fresh).first;
   return 0;
 }

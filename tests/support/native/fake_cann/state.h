@@ -29,6 +29,7 @@ struct Task {
 struct Stream {
   Context* context;
   std::deque<Task> queue;  // Nothing runs until the stream is synchronised.
+  bool saturates;          // As its device was set when it was created.
 };
 
 // The tasks of one stream that were queued when it was last recorded.
@@ -66,6 +67,8 @@ struct State {
   std::mutex mutex;
   int64_t init_references = 0, device_references[2] = {};
   std::string soc, unwritten;
+  bool set_to_saturate[2] = {};  // For each device.
+  bool running_stream_saturates = false;
   Context defaults[2] = {{0}, {1}};
   // These never shrink, so that a stale handle cannot come to mean a new object.
   std::deque<Context> contexts;
