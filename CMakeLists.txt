@@ -1,6 +1,11 @@
 cmake_minimum_required(VERSION 3.24)
 project(jax_deepnorm LANGUAGES CXX)
 
+if(MSVC)
+  message(FATAL_ERROR "Visual Studio's compiler cannot build the kernels, so take the compiler or "
+    "toolchain file out of CMAKE_ARGS and pip's -C options, and pip will fetch one that can.")
+endif()
+
 option(JAX_DEEPNORM_CUDA "Also build the CUDA kernels" OFF)
 
 find_package(Python 3.11 COMPONENTS Interpreter Development.Module)

@@ -1,6 +1,7 @@
-"""Builds with scikit-build-core, and has pip fetch a compiler if the machine has none that works.
+"""Builds with scikit-build-core, and tells pip which jaxlib and which compiler to fetch for that.
 
-That compiler is Zig's, which is clang with each system's headers and libraries, from PyPI.
+A machine with no compiler that works gets Zig's, which is clang with each system's headers and
+libraries, from PyPI.
 """
 
 import contextlib
@@ -15,6 +16,7 @@ import sysconfig
 import tempfile
 from collections.abc import Iterator
 
+from jaxlib_version import oldest_jaxlib
 from scikit_build_core import build
 from scikit_build_core.build import (
     build_sdist,
@@ -76,12 +78,17 @@ def own_compiler() -> str | None:
     return next(filter(works, ["c++", "g++", "clang++"]), None)
 
 
+def compiles(settings: Settings) -> bool:
+    return str((settings or {}).get("wheel.cmake")).lower() != "false"
+
+
 def is_left_to_user(settings: Settings) -> bool:
     """Whether the user has told CMake what to compile with, or wants nothing compiled."""
-    given = settings or {}
-    if str(given.get("wheel.cmake")).lower() == "false" or os.environ.get("CMAKE_TOOLCHAIN_FILE"):
+    # On Windows this variable is mostly vcpkg's, is set for all projects, and leads to MSVC.
+    has_toolchain = os.environ.get("CMAKE_TOOLCHAIN_FILE") and sys.platform != "win32"
+    if has_toolchain or not compiles(settings):
         return True
-    arguments = f"{given} {os.environ.get('CMAKE_ARGS')}"
+    arguments = f"{settings} {os.environ.get('CMAKE_ARGS')}"
     return bool(re.search(r"CMAKE_CXX_COMPILER\b|(?i:toolchain[-_]file|--toolchain)", arguments))
 
 
@@ -120,12 +127,17 @@ def compiler_for(settings: Settings) -> Iterator[None]:
         yield
 
 
+def own_requirements(settings: Settings) -> list[str]:
+    return [oldest_jaxlib(), *choose_compiler(settings)] if compiles(settings) else []
+
+
 def get_requires_for_build_wheel(config_settings: Settings = None) -> list[str]:
-    return choose_compiler(config_settings) + build.get_requires_for_build_wheel(config_settings)
+    return own_requirements(config_settings) + build.get_requires_for_build_wheel(config_settings)
 
 
 def get_requires_for_build_editable(config_settings: Settings = None) -> list[str]:
-    return choose_compiler(config_settings) + build.get_requires_for_build_editable(config_settings)
+    own = own_requirements(config_settings)
+    return own + build.get_requires_for_build_editable(config_settings)
 
 
 def build_wheel(

@@ -30,6 +30,7 @@ set_target_properties(_jax_deepnorm_cuda PROPERTIES CUDA_STANDARD 17 CUDA_RUNTIM
 target_link_libraries(_jax_deepnorm_cuda PRIVATE buffers)
 target_include_directories(_jax_deepnorm_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 set(options --threads=0)
+list(APPEND options --ftz=false --prec-div=true --prec-sqrt=true)  # Undoes a user's --use_fast_math.
 
 if(chosen)
   list(JOIN CMAKE_CUDA_ARCHITECTURES " " architectures)
