@@ -1,9 +1,10 @@
 """Everything that differs between the supported versions of JAX."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple, NoReturn, cast
 
 import jax
+import jax.extend.core
 import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.sharding import NamedSharding
@@ -76,3 +77,29 @@ def reshard(array: jax.Array, sharding: NamedSharding) -> jax.Array:
         array = _without_derivative(array)
     function = jax.reshard if hasattr(jax, "reshard") else jax.sharding.reshard
     return cast(jax.Array, function(array, sharding))
+
+
+def is_of_the_current_trace() -> Callable[[object], bool]:
+    """A test for the tracers that the trace now in force has made."""
+    core = jax.extend.core if hasattr(jax.extend.core, "find_top_trace") else jax.core
+    trace = core.find_top_trace(())
+    return lambda node: isinstance(node, jax.core.Tracer) and node._trace is trace
+
+
+# Under JAX_REMAT3 and JAX_CUSTOM_VJP3, these are objects in one primitive's parameters.
+_HIJAX_NAMES = {"RematTraced": "checkpoint", "CustomVJPTraced": "custom_vjp_call"}
+
+
+def hijax_parameters(value: object) -> Mapping[str, object] | None:
+    """The parameters of such an object, or None for anything else."""
+    is_one = hasattr(value, "expand") and hasattr(value, "in_avals")
+    return cast(Mapping[str, object], getattr(value, "params", None)) if is_one else None
+
+
+def primitive_of(eqn: jax.extend.core.JaxprEqn) -> tuple[str, Mapping[str, object]]:
+    """The name and the parameters of what an equation runs."""
+    if eqn.primitive.name == "call_hi_primitive":
+        (operation,) = eqn.params.values()
+        name = type(operation).__name__
+        return _HIJAX_NAMES.get(name, name), hijax_parameters(operation) or {}
+    return eqn.primitive.name, eqn.params

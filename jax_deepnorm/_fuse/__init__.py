@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import ParamSpec, Protocol, TypeVar, cast
 
 import numpy as np
-from jax.extend.core import ClosedJaxpr
 
 from jax_deepnorm import _backends
 from jax_deepnorm._backends import Implementation
-from jax_deepnorm._call.unfused import is_unfused
-from jax_deepnorm._fuse import rewriting, tracing
+from jax_deepnorm._fuse import models, nnx_state, trees
+from jax_deepnorm._fuse.fuser import Fuser
 from jax_deepnorm._fuse.report import Report
+from jax_deepnorm._fuse.tracing import Call
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -61,52 +60,41 @@ def fuse(fn: Callable[_P, _R], *, implementation: Implementation | None = None) 
     It looks inside `jit`, `scan`, `while_loop`, `cond`, `checkpoint` and `shard_map`, and the
     result works under every transform. Apply it before you differentiate: `jax.grad(fuse(loss))`.
 
-    If `fn` has no norm that is ours or that became ours, the first such call gives a warning.
+    It warns once if `fn` has no norm that is ours or that became ours, and once if a norm was left
+    alone because it is already differentiated. Under `jax.disable_jit()`, `fn` runs as it is
+    written.
 
     Args:
-        fn: Any function that JAX can trace. Its arguments and results may hold Python values and
-            nnx modules, whose state is updated as usual. As under `jax.jit`, it may not branch on
-            an array's value, or store an array anywhere but in its results and those modules.
+        fn: Any function or model that JAX can trace. Its arguments and results may hold Python
+            values and nnx modules, and it may update its arguments. As under `jax.jit`, it may not
+            branch on an array's value, or store an array in a global or a closure, and the arrays
+            that it returns must be in pytrees.
         implementation: The backend for the norms that it replaces, as in `deep_norm`.
 
     Returns:
-        A function with `fn`'s arguments and results. Its method `report` takes the same arguments,
-            or `jax.ShapeDtypeStruct`s for the arrays, and only traces. As `jit` does, it traces
-            NumPy's floating-point arrays too. It returns a sequence with an entry for each norm, in
-            the program's order, which prints as a short table. An entry has `fused`, a boolean;
-            `reason`, which says why not and is otherwise empty; and `source`, its line of code.
+        A function with `fn`'s arguments and results. If `fn` is a pytree, such as an Equinox or an
+            nnx model, so is this, with the same leaves. Its method `report` takes the same
+            arguments, or `jax.ShapeDtypeStruct`s for the arrays, and only traces. As `jit` does, it
+            traces NumPy's floating-point arrays too. It returns a sequence with an entry for each
+            norm, in the program's order, which prints as a short table. An entry has `fused`, a
+            boolean; `reason`, which says why not and is otherwise empty; and `source`, its line of
+            code.
     """
     if not callable(fn):
         raise TypeError(f"fuse needs a function, such as a model's apply or a loss, got {fn!r}.")
     _backends.resolve(implementation, np.dtype(np.float32), split_rows=False)  # Checks the name.
-    has_warned = False
+    fuser = Fuser(implementation)
+    if nnx_state.is_nnx(fn):
+        return cast(Fused[_P, _R], models.fused_nnx(fn, fuser))
+    if not trees.is_leaf(fn):
+        return cast(Fused[_P, _R], models.FusedPytree(fn, fuser))
 
     @functools.wraps(fn, updated=())  # A callable model's attributes are not to be copied.
     def fused(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        if is_unfused():
-            return fn(*args, **kwargs)
-
-        def run(program: ClosedJaxpr) -> list[object]:
-            nonlocal has_warned
-            found = rewriting.rewrite(program, implementation)
-            if not has_warned and not any(entry.fused for entry in found.entries):
-                has_warned = True
-                warnings.warn(_nothing_fused(fn, Report(found.entries)), stacklevel=5)
-            return rewriting.evaluate(program if found.changed is None else found.changed)
-
-        return cast(_R, tracing.through_a_program(tracing.Call(fn, args, kwargs), run))
+        return cast(_R, fuser.run(Call(fn, args, kwargs)))
 
     def report(*args: _P.args, **kwargs: _P.kwargs) -> Report:
-        program = tracing.program_of(tracing.Call(fn, args, kwargs))
-        entries = rewriting.rewrite(program, implementation).entries
-        if is_unfused():
-            return Report(entry.left_alone(rewriting.UNFUSED) for entry in entries)
-        return Report(entries)
+        return fuser.report(Call(fn, args, kwargs))
 
     fused.report = report  # type: ignore[attr-defined]
     return cast(Fused[_P, _R], fused)
-
-
-def _nothing_fused(fn: object, found: Report) -> str:
-    name = getattr(fn, "__name__", type(fn).__name__)
-    return f"jax_deepnorm.fuse changed nothing in {name}.\n{found}"

@@ -3,19 +3,19 @@
 This only says where to look, and what to report. Whether a formula is a norm is for `matching`.
 """
 
-import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from jax.extend.core import JaxprEqn, Literal, Var
+from jax.extend.core import JaxprEqn, Var
 
 from jax_deepnorm._call.checks import KERNEL_DTYPES
-from jax_deepnorm._fuse.graph import IDENTITIES, KNOWN, ROOTS, Atom, Graph, type_of
+from jax_deepnorm._fuse.atoms import Atom, type_of
+from jax_deepnorm._fuse.graph import Graph
+from jax_deepnorm._fuse.primitives import Role, may_be
 
 _MOST_STEPS = 48  # Of one walk.
-_CASTS = IDENTITIES | {"convert_element_type"}
-_PRODUCTS = frozenset({"square", "integer_pow", "pow", "mul"})
+_MOST_STAGES = 4
 
 # Steps that a norm's statistics may have, and that the kernels lack.
 _LACKING = {
@@ -27,24 +27,32 @@ _LACKING = {
 }
 
 
+class Stage(NamedTuple):
+    """An array that may be the norm's x."""
+
+    # Its exact copies. The narrowest comes first, because the backward keeps x.
+    copies: list[Var]
+    is_subtracted_from: bool  # To give the stage that is listed before it.
+
+
 class Candidate(NamedTuple):
     root: JaxprEqn  # Takes the square root.
     summed: Atom  # The array of squares.
     width: int | None  # How many of them each sum takes, unless that is symbolic.
-    inputs: list[Var]  # The arrays that may be its x, the likeliest first.
+    stages: list[Stage]  # The array that is squared, the one that it was made from, and so on.
     takes_all: bool  # The sum is of the whole array, as in an optimizer.
     lacking: str  # A reason from `_LACKING`, or "".
 
 
 def at(graph: Graph, root: JaxprEqn) -> Candidate | None:
-    if root.primitive.name not in ROOTS:
+    if not may_be(root, Role.ROOT):
         return None
     if root.primitive.name == "pow" and graph.constant(root.invars[1]) not in (0.5, -0.5):
         return None
-    statistics = list(_upstream(graph, root, through=KNOWN - {"reduce_sum"}))
-    for total in (eqn for eqn in statistics if eqn.primitive.name == "reduce_sum"):
-        terms = list(_upstream(graph, total, through=_CASTS | {"add", "div"}))
-        square = next((eqn for eqn in terms if eqn.primitive.name in _PRODUCTS), None)
+    statistics = list(_upstream(graph, root, _is_among_statistics))
+    for total in (eqn for eqn in statistics if may_be(eqn, Role.SUM)):
+        terms = list(_upstream(graph, total, _is_among_terms))
+        square = next((eqn for eqn in terms if may_be(eqn, Role.SQUARE)), None)
         summed = total.invars[0]
         if square and _scales_an_array_like(graph, root, summed):
             width = math.prod(type_of(summed).shape[axis] for axis in total.params["axes"])
@@ -54,7 +62,7 @@ def at(graph: Graph, root: JaxprEqn) -> Candidate | None:
                 root=root,
                 summed=summed,
                 width=width if isinstance(width, int) else None,
-                inputs=_inputs(graph, square.invars[0]),
+                stages=_stages(graph, square.invars[0]),
                 takes_all=not type_of(total.outvars[0]).shape,
                 lacking=next(iter(lacking), ""),
             )
@@ -73,9 +81,19 @@ def walk(
                 found.append(each)
 
 
-def _upstream(graph: Graph, start: JaxprEqn, through: frozenset[str]) -> Iterator[JaxprEqn]:
+def _is_among_statistics(eqn: JaxprEqn) -> bool:
+    return may_be(eqn, ~Role.SUM) or eqn.primitive.name in _LACKING
+
+
+def _is_among_terms(eqn: JaxprEqn) -> bool:
+    return may_be(eqn, Role.COPY | Role.CAST) or eqn.primitive.name in ("add", "div", *_LACKING)
+
+
+def _upstream(
+    graph: Graph, start: JaxprEqn, is_passed: Callable[[JaxprEqn], bool]
+) -> Iterator[JaxprEqn]:
     def producers(eqn: JaxprEqn) -> Iterable[JaxprEqn]:
-        if eqn is not start and eqn.primitive.name not in through.union(_LACKING):
+        if eqn is not start and not is_passed(eqn):
             return ()
         arrays = (atom for atom in eqn.invars if graph.constant(atom) is None)
         return filter(None, map(graph.producer, arrays))
@@ -90,13 +108,10 @@ def _is_lacking(graph: Graph, eqn: JaxprEqn) -> bool:
 
 def _scales_an_array_like(graph: Graph, root: JaxprEqn, like: Atom) -> bool:
     def readers(eqn: JaxprEqn) -> Iterable[JaxprEqn]:
-        is_passed = eqn.primitive.name in KNOWN.union(_LACKING) - {"reduce_sum"}
-        return graph.readers(eqn.outvars[0]) if is_passed else ()
+        return graph.readers(eqn.outvars[0]) if _is_among_statistics(eqn) else ()
 
-    return any(
-        eqn.primitive.name in ("mul", "div", "dot_general") and _is_as_large(eqn.outvars[0], like)
-        for eqn in walk(root, readers)
-    )
+    scalings = (eqn for eqn in walk(root, readers) if may_be(eqn, Role.SCALE))
+    return any(_is_as_large(eqn.outvars[0], like) for eqn in scalings)
 
 
 def _is_as_large(atom: Atom, like: Atom) -> bool:
@@ -104,46 +119,31 @@ def _is_as_large(atom: Atom, like: Atom) -> bool:
     return bool(type_of(atom).size == type_of(like).size or type_of(atom).ndim > type_of(like).ndim)
 
 
-def _inputs(graph: Graph, squared: Atom) -> list[Var]:
-    """What is squared may be x, or x less its mean, and either may have been cast.
-
-    The array before the subtraction comes first, because a layer norm is also the RMS norm of the
-    centred x. Among casts the narrowest comes first, because the backward keeps it.
-    """
-    stages = [_casts(graph, squared)]
-    while len(stages) < 3 and stages[0]:
-        difference = graph.producer(stages[0][-1])
-        if difference is None or difference.primitive.name not in ("sub", "add"):
+def _stages(graph: Graph, squared: Atom) -> list[Stage]:
+    """What is squared may be x, or x less its mean, and either may have been cast."""
+    stages: list[Stage] = []
+    atom, is_subtracted_from = squared, False
+    while len(stages) < _MOST_STAGES and type_of(atom).dtype in KERNEL_DTYPES:
+        copies = graph.copies(atom)
+        arrays = [each for each in reversed(copies) if isinstance(each, Var)]
+        stages.append(Stage(arrays, is_subtracted_from))
+        eqn = graph.producer(copies[-1])
+        sources = [] if eqn is None else _sources(graph, eqn)
+        if eqn is None or len(sources) != 1:  # With two, it is the model's residual sum.
             break
-        if difference.primitive.name == "sub":
-            whole = difference.invars[:1]
-        else:
-            whole = [atom for atom in difference.invars if _is_whole(graph, atom, squared)]
-        if len(whole) != 1:  # It is the model's residual sum.
-            break
-        stages.insert(0, _casts(graph, whole[0]))
-    return [
-        x for each in stages for x in sorted(each[::-1], key=lambda x: type_of(x).dtype.itemsize)
-    ]
+        atom, is_subtracted_from = sources[0], may_be(eqn, Role.ADD)
+    return stages
 
 
-def _casts(graph: Graph, atom: Atom) -> list[Var]:
-    """The array, the one that it was cast from, and so on."""
-    if isinstance(atom, Literal) or type_of(atom).dtype not in KERNEL_DTYPES:
-        return []
-    steps = [] if (eqn := graph.producer(atom)) is None else _upstream(graph, eqn, _CASTS)
-    found = [atom]
-    for step in itertools.takewhile(lambda step: step.primitive.name in _CASTS, steps):
-        (source,) = step.invars
-        if isinstance(source, Literal) or type_of(source).dtype not in KERNEL_DTYPES:
-            break
-        found.append(source)
-    return found
+def _sources(graph: Graph, eqn: JaxprEqn) -> list[Atom]:
+    """The arrays that this may be casting, or subtracting a mean from."""
+    if eqn.primitive.name == "add":
+        return [atom for atom in eqn.invars if is_whole(graph, atom, like=eqn.outvars[0])]
+    return eqn.invars[:1] if may_be(eqn, Role.ADD | Role.CAST) else []
 
 
-def _is_whole(graph: Graph, atom: Atom, like: Atom) -> bool:
+def is_whole(graph: Graph, atom: Atom, like: Atom) -> bool:
     """Whether it has that array's shape, and not by broadcasting."""
-    sources = _casts(graph, atom)
-    eqn = graph.producer(sources[-1]) if sources else None
+    eqn = graph.producer(graph.copies(atom)[-1])
     is_broadcast = eqn is not None and eqn.primitive.name == "broadcast_in_dim"
     return bool(type_of(atom).shape == type_of(like).shape) and not is_broadcast

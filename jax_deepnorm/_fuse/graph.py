@@ -6,16 +6,19 @@ that no norm was taken from.
 """
 
 import collections
+import copy
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import cast
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from typing import Self, cast
 
 import jax
 import numpy as np
-from jax.core import ShapedArray
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, Var
 
-Atom = Var | Literal
+from jax_deepnorm._call.checks import KERNEL_DTYPES
+from jax_deepnorm._fuse import primitives
+from jax_deepnorm._fuse.atoms import Atom, type_of, variables
+from jax_deepnorm._fuse.primitives import Role
 
 
 class _Macro(Primitive):
@@ -29,30 +32,20 @@ class _Macro(Primitive):
 
 _CALL, _ALIAS = _Macro("call_in_python"), _Macro("alias")
 
-# These return their operand's values. `pvary` only changes its type under `shard_map`.
-IDENTITIES = frozenset({"alias", "copy", "pvary"})
-MOVES = frozenset({"broadcast_in_dim", "reshape", "squeeze", "transpose"})
-ROOTS = frozenset({"rsqrt", "sqrt", "pow"})
-ARITHMETIC = ROOTS | {"add", "sub", "neg", "mul", "div", "square", "integer_pow", "max"}
-# All that a norm can be written with.
-KNOWN = IDENTITIES | MOVES | ARITHMETIC
-KNOWN |= {"convert_element_type", "reduce_sum", "dot_general", "select_n", "gt"}
-
 _MOST_IN_A_HELPER = 64  # Equations.
 
-# How to evaluate an equation whose operands each hold one number throughout.
-_FOLDS: Mapping[str, Callable[..., object]] = {
-    **dict.fromkeys([*IDENTITIES, *MOVES, "convert_element_type"], lambda value: value),
-    "add": np.add,
-    "sub": np.subtract,
-    "mul": np.multiply,
-    "gt": np.greater,
-    "select_n": lambda which, *cases: cases[min(max(int(which), 0), len(cases) - 1)],
-}
+_JIT_PARAMETERS = frozenset(
+    {"jaxpr", "name", "inline", "keep_unused", "ctx_mesh", "compiler_options_kvs"}
+    | {"in_shardings", "out_shardings", "in_layouts", "out_layouts", "donated_invars"}
+)
 
 
-def type_of(atom: Atom) -> ShapedArray:
-    return cast(ShapedArray, atom.aval)
+def is_exact_copy(eqn: JaxprEqn) -> bool:
+    """Whether it gives its operand's very values, in one of the kernels' dtypes as that has."""
+    if not primitives.is_plain(eqn, Role.COPY | Role.CAST):
+        return False
+    before, after = type_of(eqn.invars[0]).dtype, type_of(eqn.outvars[0]).dtype
+    return before in KERNEL_DTYPES and after in (before, np.float32)
 
 
 def _number(value: object, like: Atom) -> np.generic | None:
@@ -86,9 +79,8 @@ class Graph:
         self.position = {var: i for i, eqn in enumerate(self.equations) for var in eqn.outvars}
         self._readers: dict[Var, list[JaxprEqn]] = collections.defaultdict(list)
         self._constants: dict[Var, np.generic] = {}
-        self._sealed: set[Var] = set()
+        self._hidden: Container[Var] = ()
         self.donated: set[Var] = set()
-        self.claimed: set[JaxprEqn] = set()  # By the norms that have been found so far.
         for eqn in self.equations:
             for var in variables(eqn.invars):
                 self._readers[var].append(eqn)
@@ -98,7 +90,7 @@ class Graph:
             self._fold(eqn)
 
     def producer(self, atom: Atom) -> JaxprEqn | None:
-        if isinstance(atom, Literal) or atom not in self.position or atom in self._sealed:
+        if isinstance(atom, Literal) or atom not in self.position or atom in self._hidden:
             return None
         return self.equations[self.position[atom]]
 
@@ -108,8 +100,14 @@ class Graph:
     def is_output(self, var: Var) -> bool:
         return var in self._outputs
 
-    def claim(self, inputs: Iterable[Atom], result: Var) -> None:
-        """Marks the equations of a norm, and hides them from the norms that read its result."""
+    def hiding(self, results: Container[Var]) -> Self:
+        """A view in which nothing is known of where these values come from."""
+        view = copy.copy(self)
+        view._hidden = results
+        return view
+
+    def between(self, inputs: Iterable[Atom], result: Var) -> set[JaxprEqn]:
+        """The equations that make the result from these inputs and from constants."""
         found, waiting, stops = set(), {result}, variables(inputs)
         while waiting:
             var = waiting.pop()
@@ -117,8 +115,14 @@ class Graph:
             if eqn and eqn not in found:
                 found.add(eqn)
                 waiting |= variables(eqn.invars)
-        self.claimed |= found
-        self._sealed.add(result)
+        return found
+
+    def copies(self, atom: Atom) -> list[Atom]:
+        """The value, the one that it is an exact copy of, and so on."""
+        found = [atom]
+        while (eqn := self.producer(found[-1])) and is_exact_copy(eqn):
+            found.append(eqn.invars[0])
+        return found
 
     def constant(self, atom: Atom) -> np.generic | None:
         """The number that every element has, if that is known."""
@@ -127,11 +131,11 @@ class Graph:
         return None if type_of(atom).shape else _number(atom.val, like=atom)
 
     def _fold(self, eqn: JaxprEqn) -> None:
-        if fold := _FOLDS.get(eqn.primitive.name):
+        if (rule := primitives.rule_for(eqn)) and rule.fold:
             values, (var,) = list(map(self.constant, eqn.invars)), eqn.outvars
             if all(value is not None for value in values):
                 with np.errstate(all="ignore"):
-                    if (number := _number(fold(*values), like=var)) is not None:
+                    if (number := _number(rule.fold(*values), like=var)) is not None:
                         self._constants[var] = number
 
     def rebuilt(self, new: Mapping[JaxprEqn, JaxprEqn]) -> list[JaxprEqn]:
@@ -149,10 +153,6 @@ class Graph:
         return _live(equations, self._outputs)
 
 
-def variables(atoms: Iterable[Atom]) -> set[Var]:
-    return {atom for atom in atoms if not isinstance(atom, Literal)}
-
-
 def _live(equations: Sequence[JaxprEqn], outputs: set[Var]) -> list[JaxprEqn]:
     """Those that an output or a side effect needs."""
     needed, found = set(outputs), []
@@ -163,16 +163,24 @@ def _live(equations: Sequence[JaxprEqn], outputs: set[Var]) -> list[JaxprEqn]:
     return found[::-1]
 
 
-def _steps(eqn: JaxprEqn) -> Iterator[str]:
-    """The names of the primitives that this runs. A jit with settings of its own is one step."""
-    if eqn.primitive.name == "jit":
-        params, body = eqn.params, eqn.params["jaxpr"]
-        shardings = *params["in_shardings"], *params["out_shardings"]
-        settings = *params["in_layouts"], *params["out_layouts"], *params["donated_invars"]
-        has_settings = any(isinstance(each, jax.sharding.Sharding) for each in shardings)
-        if not (has_settings or any(settings) or params["compiler_options_kvs"] or body.consts):
-            return itertools.chain.from_iterable(map(_steps, body.eqns))
-    return iter([eqn.primitive.name])
+def _is_plain_jit(eqn: JaxprEqn) -> bool:
+    """Whether it is a jit with no settings of its own, and no context that its body lacks."""
+    if eqn.primitive.name != "jit" or not primitives.sets_only(eqn.params, _JIT_PARAMETERS):
+        return False
+    params, body = eqn.params, eqn.params["jaxpr"]
+    shardings = *params["in_shardings"], *params["out_shardings"]
+    settings = *params["in_layouts"], *params["out_layouts"], *params["donated_invars"]
+    has_settings = any(isinstance(each, jax.sharding.Sharding) for each in shardings)
+    if has_settings or any(settings) or params["compiler_options_kvs"] or body.consts:
+        return False
+    return all(each.ctx == eqn.ctx for each in body.eqns)
+
+
+def _steps(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
+    """The equations that this runs. Any jit that is not plain is one step."""
+    if _is_plain_jit(eqn):
+        return itertools.chain.from_iterable(map(_steps, eqn.params["jaxpr"].eqns))
+    return iter([eqn])
 
 
 def _opened(eqn: JaxprEqn) -> list[JaxprEqn]:
@@ -180,7 +188,7 @@ def _opened(eqn: JaxprEqn) -> list[JaxprEqn]:
         return [eqn.replace([a], [b]) for a, b in zip(eqn.invars, eqn.outvars, strict=True)]
     if eqn.primitive.name == "jit":
         steps = list(itertools.islice(_steps(eqn), _MOST_IN_A_HELPER + 1))
-        if len(steps) <= _MOST_IN_A_HELPER and KNOWN.issuperset(steps):
+        if len(steps) <= _MOST_IN_A_HELPER and all(map(primitives.may_be, steps)):
             return list(_body_of(eqn))
     return [eqn]
 
@@ -188,7 +196,7 @@ def _opened(eqn: JaxprEqn) -> list[JaxprEqn]:
 def _body_of(call: JaxprEqn) -> Iterator[JaxprEqn]:
     """The equations of a jitted function, with new variables, since it may be called again."""
     body, source = call.params["jaxpr"].jaxpr, call.source_info
-    scope = source.name_stack.extend(call.params["name"])
+    scope = source.name_stack.extend(f"jit({call.params['name']})")
     renamed: dict[Var, Atom] = dict(zip(body.invars, call.invars, strict=True))
 
     def outer(atom: Atom) -> Atom:
@@ -197,8 +205,8 @@ def _body_of(call: JaxprEqn) -> Iterator[JaxprEqn]:
     for eqn in body.eqns:
         outputs = [Var(var.aval) for var in eqn.outvars]
         place = source.replace(name_stack=scope + eqn.source_info.name_stack)
-        copy = eqn.replace(list(map(outer, eqn.invars)), outputs, source_info=place, ctx=call.ctx)
+        opened = eqn.replace(list(map(outer, eqn.invars)), outputs, source_info=place)
         renamed.update(zip(eqn.outvars, outputs, strict=True))
-        yield from _opened(copy)
+        yield from _opened(opened)
     for result, var in zip(body.outvars, call.outvars, strict=True):
         yield call.replace([outer(result)], [var], _ALIAS, {"function": lambda array: [array]})

@@ -1,27 +1,25 @@
-"""Decides whether a candidate is exactly a norm that we can run, and where that norm ends."""
+"""Finds the norms of a graph: which candidates are exactly one that we can run, and its end."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Iterator
+from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jax.extend.core import JaxprEqn, Var
 
-from jax_deepnorm import _api, _compat
-from jax_deepnorm._backends import Implementation
+from jax_deepnorm import _compat
 from jax_deepnorm._call.checks import KERNEL_DTYPES
 from jax_deepnorm._fuse import algebra, candidates
 from jax_deepnorm._fuse.algebra import Factor, Kind
-from jax_deepnorm._fuse.candidates import Candidate
-from jax_deepnorm._fuse.graph import Atom, Graph, type_of, variables
+from jax_deepnorm._fuse.atoms import Atom, type_of, variables
+from jax_deepnorm._fuse.candidates import Candidate, Stage
+from jax_deepnorm._fuse.graph import Graph
+from jax_deepnorm._fuse.primitives import Role, may_be
 from jax_deepnorm._fuse.reading import Reader
 
-_NOT_EXACT = "its formula is not exactly a layer norm or an RMS norm"
+NOT_EXACT = "its formula is not exactly a layer norm or an RMS norm"
+READ_ELSEWHERE = "something else reads its statistics"
 _OTHER_TYPE = "its result is weakly typed, or is not sharded as its input is"
-_READ_ELSEWHERE = (
-    "something else reads its statistics. If that is a gradient, fuse first: grad(fuse(f))"
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,53 +37,76 @@ class Match:
     def inputs(self) -> list[Atom]:
         return [self.x, *self.parameters.values()]
 
-    def run(self, x: Array, *arrays: Array, implementation: Implementation | None) -> list[Array]:
-        """Computes the result from the values of `inputs`."""
-        placed = {
-            name: _along(getattr(self.norm, name).axes, jnp.asarray(array), x.ndim)
-            for name, array in zip(self.parameters, arrays, strict=True)
-        }
-        function = _api.layer_norm if self.norm.rstd.is_centred else _api.rms_norm
-        y = function(
-            x,
-            placed.get("gamma"),
-            placed.get("beta"),
-            epsilon=float(self.norm.rstd.epsilon),
-            dtype=type_of(self.result).dtype,
-            feature_ndim=self.feature_ndim,
-            implementation=implementation,
-            forward_mode=True,
-        )
-        return [y]
+
+class Found(NamedTuple):
+    candidate: Candidate
+    match: Match | None  # None if it is not a norm.
+    reason: str  # Why it must be left alone, or "".
 
 
-def _along(axes: algebra.Axes, parameter: Array, ndim: int) -> Array:
-    """The parameter, in a shape that broadcasts to x with its axes in those places."""
-    places = [axis for axis in axes if axis is not None]
-    unit_axes = tuple(i for i, axis in enumerate(axes) if axis is None)
-    ordered = parameter.squeeze(unit_axes).transpose(np.argsort(places).tolist())
-    first = min(places, default=ndim)
-    return jnp.expand_dims(ordered, [a - first for a in range(first, ndim) if a not in places])
+def find(graph: Graph) -> Iterator[Found]:
+    """Each norm in turn. No two that can be replaced share a step."""
+    results: set[Var] = set()
+    taken: set[JaxprEqn] = set()
+    graph = graph.hiding(results)  # A norm's result may be the next one's x.
+    for eqn in graph.equations:
+        if eqn in taken or not (candidate := candidates.at(graph, eqn)):
+            continue
+        match, reason = _match(graph, candidate, taken)
+        if match and not reason:
+            taken |= graph.between(match.inputs, match.result)
+            results.add(match.result)
+        if match or not candidate.takes_all:
+            yield Found(candidate, match, reason)
 
 
-def match(graph: Graph, candidate: Candidate) -> tuple[Match | None, str]:
-    """The norm, if it is one, and the reason for leaving it alone, if there is one."""
-    dtype = type_of(candidate.root.outvars[0]).dtype
+class _Attempt(NamedTuple):
+    reader: Reader
+    match: Match
+    obstacle: str
+
+
+def _match(
+    graph: Graph, candidate: Candidate, taken: Container[JaxprEqn]
+) -> tuple[Match | None, str]:
+    """x is the last array of which this is a norm, so the model's own earlier steps stay."""
+    root, stages, width = candidate.root, candidate.stages, candidate.width
+    dtype = type_of(root.outvars[0]).dtype
     if dtype not in KERNEL_DTYPES or type_of(candidate.summed).dtype not in KERNEL_DTYPES:
         return None, "the kernels take only float32, bfloat16 and float16"
-    if not candidate.width:
+    if not width:
         return None, "its width is symbolic or 0"
-    reason = candidate.lacking or _NOT_EXACT
-    for x in candidate.inputs:
-        reader = Reader(graph, x, candidate.width)
-        if found := _first_result(reader, candidate.root):
-            if not (reason := _obstacle(reader, found)):
-                return _extended(reader, found), ""
-            if reason != _OTHER_TYPE:  # A cast of this x may still have the result's type.
-                return found, reason
-        elif _has_traced_epsilon(reader, candidate.root):
-            reason = "its epsilon is traced. Make that a Python number"
-    return None, reason
+    for stage, earlier in zip(stages, [*stages[1:], None], strict=False):
+        if not (found := _attempt(graph, stage, root, width)):
+            continue
+        # A layer norm is also the RMS norm of the centred x.
+        if not found.match.norm.rstd.is_centred and earlier and earlier.is_subtracted_from:
+            found = _attempt(graph, earlier, root, width) or found
+        if found.obstacle:
+            return found.match, found.obstacle
+        return _extended(found.reader, found.match, taken), ""
+    readers = (Reader(graph, x, root, width) for stage in stages for x in stage.copies)
+    if any(map(_has_traced_epsilon, readers)):
+        return None, "its epsilon is traced. Make that a Python number"
+    return None, candidate.lacking or NOT_EXACT
+
+
+def _attempt(graph: Graph, stage: Stage, root: JaxprEqn, width: int) -> _Attempt | None:
+    found = None
+    for x in stage.copies:
+        reader = Reader(graph, x, root, width)
+        if (match := _first_result(reader)) and _reads_x_unrounded(graph, match):
+            found = _Attempt(reader, match, _obstacle(reader, match))
+            if found.obstacle != _OTHER_TYPE:  # A copy of this x may still have the result's type.
+                break
+    return found
+
+
+def _reads_x_unrounded(graph: Graph, match: Match) -> bool:
+    """If each step reads x through a cast that rounds, then that cast is the model's own."""
+    steps = graph.between(match.inputs, match.result)
+    operands = (a for eqn in steps if not may_be(eqn, Role.COPY | Role.CAST) for a in eqn.invars)
+    return any(match.x in graph.copies(atom) for atom in operands)
 
 
 def _has_rstd(reader: Reader, eqn: JaxprEqn) -> bool:
@@ -101,24 +122,24 @@ def _at(reader: Reader, result: Var) -> Match | None:
     return Match(reader.x, result, norm, parameters)
 
 
-def _first_result(reader: Reader, root: JaxprEqn) -> Match | None:
+def _first_result(reader: Reader) -> Match | None:
     """The first value after the root that is a whole norm."""
 
     def readers(eqn: JaxprEqn) -> Iterable[JaxprEqn]:
         return (each for each in reader.graph.readers(eqn.outvars[0]) if _has_rstd(reader, each))
 
-    if not _has_rstd(reader, root):
+    if not _has_rstd(reader, reader.root):
         return None
-    found = (_at(reader, eqn.outvars[0]) for eqn in candidates.walk(root, readers))
+    found = (_at(reader, eqn.outvars[0]) for eqn in candidates.walk(reader.root, readers))
     return next(filter(None, found), None)
 
 
-def _extended(reader: Reader, found: Match) -> Match:
+def _extended(reader: Reader, found: Match, taken: Container[JaxprEqn]) -> Match:
     """Takes in the scale, the shift and the cast that follow, if nothing else reads the steps."""
     graph, var = reader.graph, found.result
     while len(graph.readers(var)) == 1 and not graph.is_output(var):
         (eqn,) = graph.readers(var)
-        if eqn in graph.claimed or not _has_rstd(reader, eqn):
+        if eqn in taken or not _has_rstd(reader, eqn):
             break
         var = eqn.outvars[0]
         longer = _at(reader, var)
@@ -152,7 +173,7 @@ def _obstacle(reader: Reader, found: Match) -> str:
     if rstd.epsilon and not float(limits.tiny) <= rstd.epsilon <= float(limits.max):
         return "its epsilon is outside float32's range"
     if _statistics_are_read(reader, found):
-        return _READ_ELSEWHERE
+        return READ_ELSEWHERE
     if reader.graph.donated & variables(found.inputs):
         return "one of its inputs is donated, so the kernel could not read it later"
     return "" if _keeps_its_type(found) else _OTHER_TYPE
@@ -183,7 +204,7 @@ def _statistics_are_read(reader: Reader, found: Match) -> bool:
     )
 
 
-def _has_traced_epsilon(reader: Reader, root: JaxprEqn) -> bool:
-    spread = reader.read(root.invars[0])
+def _has_traced_epsilon(reader: Reader) -> bool:
+    spread = reader.read(reader.root.invars[0])
     others = (each for each in algebra.factors(spread) if each.kind is Kind.OTHER)
     return any(algebra.reciprocal_root(algebra.minus(spread, algebra.of(each))) for each in others)

@@ -5,6 +5,9 @@ import dataclasses
 import os
 from typing import Self
 
+UNFUSED = "unfused() is in force"
+DIFFERENTIATED = "it is already differentiated. Fuse first: grad(fuse(f))"
+
 
 @dataclasses.dataclass(frozen=True)
 class Entry:

@@ -7,21 +7,21 @@ arrays become the program's constants. Only the arrays that it computes leave th
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from types import ModuleType
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
-from jax_deepnorm._fuse.trees import Rebuild, take_out
+from jax_deepnorm import _compat
+from jax_deepnorm._fuse import bodies, holders
+from jax_deepnorm._fuse.trees import Rebuild, is_leaf, take_out
 
 Run = Callable[[ClosedJaxpr], Sequence[object]]  # Evaluates a program that has no arguments.
 
 _Result = TypeVar("_Result")
-_NNX_CONTEXT = "jax_deepnorm.fuse"
 
 
 class Call(NamedTuple):
@@ -42,74 +42,92 @@ class Call(NamedTuple):
         return self
 
 
-def through_a_program(call: Call, run: Run) -> object:
-    """The call's result, with its traced program evaluated by `run`."""
-    nnx, modules, with_modules = _nnx_objects(call.unbound())
-    if nnx is None or not modules:
-        return _evaluated(call.run, run)
-    # nnx lets a module change only in the trace that made it, so `fn` gets copies. Only what it
-    # changes is written back, because a module that it only reads may belong to an outer trace.
-    with nnx.update_context(_NNX_CONTEXT):
-        pure = nnx.to_tree(modules, ctxtag=_NNX_CONTEXT)
-
-        def on_copies() -> tuple[object, object]:
-            copies = nnx.from_tree(pure, ctxtag=_NNX_CONTEXT, is_inner=True)
-            structure, before = nnx.graphdef(copies), _arrays_by_path(nnx, copies)
-            result = with_modules(copies).run()
-            _, objects, with_objects = _nnx_objects((copies, result))
-            if nnx.graphdef(copies) != structure or len(objects) > len(copies):
-                return with_objects(nnx.to_tree(objects, ctxtag=_NNX_CONTEXT))
-            after = _arrays_by_path(nnx, copies)
-            changed = [
-                (path, variable)
-                for path, variable in nnx.to_flat_state(nnx.state(copies))
-                if list(map(id, after[path])) != list(map(id, before[path]))
-            ]
-            return nnx.from_flat_state(changed), result
-
-        changes, result = found = _evaluated(on_copies, run)
-        if isinstance(changes, nnx.State):
-            nnx.update(modules, changes)
-            return result
-        # Their structure has changed, so nnx rebuilds them as it does after its own transforms.
-        states, with_states = take_out(found, lambda node: isinstance(node, nnx.NodeStates))
-        return with_states(nnx.from_tree(states, ctxtag=_NNX_CONTEXT, is_inner=False))[1]
-
-
-def program_of(call: Call) -> ClosedJaxpr:
-    """It changes no module. An array may be a `jax.ShapeDtypeStruct`."""
-    nnx, modules, with_modules = _nnx_objects(call.unbound())
-    pure = with_modules(nnx.to_tree(modules) if nnx else modules)
-    described, with_arrays = take_out(pure, _is_only_described)
-
-    def outputs(arrays: Sequence[jax.Array]) -> list[object]:
-        given = with_arrays(arrays)
-        states, with_states = take_out(given, lambda n: bool(nnx and isinstance(n, nnx.NodeStates)))
-        copies = nnx.from_tree(states) if nnx else states
-        return take_out((with_states(copies).run(), copies), _is_traced)[0]
-
-    return jax.make_jaxpr(outputs)(described)
-
-
-def _is_traced(node: object) -> bool:
+def is_traced(node: object) -> bool:
     return isinstance(node, jax.core.Tracer)
 
 
-def _is_only_described(node: object) -> bool:
-    """NumPy would run its part of the model at once, which under `jit` it does not get to do."""
-    is_numpy = isinstance(node, np.ndarray) and jnp.issubdtype(node.dtype, jnp.floating)
-    return is_numpy or isinstance(node, jax.ShapeDtypeStruct)
+def evaluated(function: Callable[[], _Result], call: Call, run: Run) -> _Result:
+    """The result of `function`, which makes that call, with its program evaluated by `run`.
+
+    Arrays that it has stored in the call's arguments get their values too, even if it raises.
+    """
+    rebuilds: list[Rebuild[object]] = []
+    errors: list[Exception] = []
+
+    def outputs() -> list[object]:
+        result = None
+        try:
+            result = function()
+        except Exception as error:
+            errors.append(error)
+        is_computed = _compat.is_of_the_current_trace()
+        given, places = holders.reach(call, is_computed)
+        errors.extend(_refusals(result, given, is_computed))
+        if errors and not places:
+            raise errors[0]
+        arrays, rebuild = _detached(result, given, places)
+        rebuilds.append(rebuild)
+        return arrays
+
+    program = jax.make_jaxpr(outputs)()
+    values = bodies.evaluate(program) if errors else run(program)
+    result = rebuilds[0](map(_as_array, values))
+    if errors:
+        raise errors[0]
+    return cast(_Result, result)
 
 
-def _nnx_objects(tree: _Result) -> tuple[ModuleType | None, list[object], Rebuild[_Result]]:
-    """nnx, if anyone has imported it, and `take_out` for its modules and variables."""
-    if (nnx := sys.modules.get("flax.nnx")) is None:
-        return None, [], lambda _: tree
-    return nnx, *take_out(tree, lambda node: isinstance(node, nnx.Pytree | nnx.Variable))
+def _refusals(
+    result: object, given: Container[int], is_computed: Callable[[object], bool]
+) -> Iterable[TypeError]:
+    for leaf in take_out(result, lambda node: id(node) in given or is_leaf(node))[0]:
+        if holders.reach(leaf, is_computed, known=given).places:
+            yield TypeError(
+                f"a fused function must return its arrays in pytrees, as under jax.jit, and "
+                f"{type(leaf).__name__} is not one. Return a tuple or a dict, or register that "
+                "class, for example with jax.tree_util.register_dataclass."
+            )
 
 
-def _arrays_by_path(nnx: ModuleType, modules: object) -> dict[object, list[object]]:
-    return {path: jax.tree.leaves(each) for path, each in nnx.to_flat_state(nnx.state(modules))}
+def _detached(
+    result: object, given: Container[int], places: Sequence[holders.Place]
+) -> tuple[list[object], Rebuild[object]]:
+    """Takes the tracers out of the result and the places, and gives a way to put values back.
+
+    An argument that is returned stays the same object, as it does without `fuse`.
+    """
+    tree = result, [place.value for place in places]
+    nodes, with_nodes = take_out(tree, lambda node: is_traced(node) or id(node) in given)
+    kept = [None if is_traced(node) else node for node in nodes]
+    tracers, with_tracers = _beside_their_masks(list(filter(is_traced, nodes)))
+    assignments = [place.assign for place in places]
+    for assign in assignments:
+        assign(None)  # No tracer may outlive its trace.
+
+    def rebuild(values: Iterable[object]) -> object:
+        arrays = iter(with_tracers(values))
+        found, stored = with_nodes(next(arrays) if node is None else node for node in kept)
+        for assign, value in zip(assignments, stored, strict=True):
+            assign(value)
+        return found
+
+    return tracers, rebuild
+
+
+def _beside_their_masks(arrays: list[object]) -> tuple[list[object], Rebuild[list[object]]]:
+    """Keras hangs a padding mask on an array, where its losses and metrics look for it."""
+    if (masking := sys.modules.get("keras.src.backend.common.masking")) is None:
+        return arrays, list
+    both, with_both = take_out((arrays, list(map(masking.get_keras_mask, arrays))), is_traced)
+
+    def rebuild(values: Iterable[object]) -> list[object]:
+        found, masks = with_both(values)
+        for array, mask in zip(found, masks, strict=True):
+            if mask is not None:
+                masking.set_keras_mask(array, mask)
+        return found
+
+    return both, rebuild
 
 
 def _as_array(value: object) -> object:
@@ -118,22 +136,24 @@ def _as_array(value: object) -> object:
     return jnp.asarray(value) if is_constant else value
 
 
-def _evaluated(function: Callable[[], _Result], run: Run) -> _Result:
-    # Keras hangs a padding mask on an array, where its losses and metrics look for it.
-    masking = sys.modules.get("keras.src.backend.common.masking")
-    rebuilds: list[tuple[Rebuild[_Result], Rebuild[tuple[list[object], list[object]]]]] = []
+def program_of(function: Callable[[Call], object], call: Call) -> ClosedJaxpr:
+    """The program of `function(call)`. Any of the call's arrays may be a `ShapeDtypeStruct`.
 
-    def outputs() -> list[object]:
-        arrays, with_arrays = take_out(function(), _is_traced)
-        masks = [masking.get_keras_mask(array) if masking else None for array in arrays]
-        both, with_both = take_out((arrays, masks), _is_traced)
-        rebuilds.append((with_arrays, with_both))
-        return both
+    The arguments keep none of the arrays that it stores in them.
+    """
+    described, with_arrays = take_out(call, _is_only_described)
 
-    values = run(jax.make_jaxpr(outputs)())
-    ((with_arrays, with_both),) = rebuilds
-    arrays, masks = with_both(map(_as_array, values))
-    for array, mask in zip(arrays, masks, strict=True):
-        if masking and mask is not None:
-            masking.set_keras_mask(array, mask)
-    return with_arrays(arrays)
+    def outputs(arrays: Sequence[jax.Array]) -> list[object]:
+        given, is_computed = with_arrays(arrays), _compat.is_of_the_current_trace()
+        with holders.kept_free_of(is_computed, call):
+            result = function(given)
+            stored = [place.value for place in holders.reach(given, is_computed).places]
+            return take_out((result, stored), is_traced)[0]
+
+    return jax.make_jaxpr(outputs)(described)
+
+
+def _is_only_described(node: object) -> bool:
+    """NumPy would run its part of the model at once, which under `jit` it does not get to do."""
+    is_numpy = isinstance(node, np.ndarray) and jnp.issubdtype(node.dtype, jnp.floating)
+    return is_numpy or isinstance(node, jax.ShapeDtypeStruct)

@@ -32,7 +32,7 @@ def _builder(
     if is_wanted(node):
         found.append(node)
         return next
-    children, join = _one_level(node)
+    children, join = one_level(node)
     builders = [_builder(child, is_wanted, found) for child in children]
     if not any(builders):
         return None
@@ -40,14 +40,17 @@ def _builder(
     return lambda nodes: join([build(nodes) for build in each])
 
 
+def is_leaf(node: object) -> bool:
+    return bool(jax.tree_util.all_leaves([node]))
+
+
 def _always(value: object) -> _Builder:
     return lambda _: value
 
 
-def _one_level(node: object) -> tuple[Sequence[object], Callable[[list[object]], object]]:
+def one_level(node: object) -> tuple[Sequence[object], Callable[[list[object]], object]]:
     if type(node) is dict:
         keys = list(node)
         return list(node.values()), lambda values: dict(zip(keys, values, strict=True))
     children, structure = jax.tree.flatten(node, is_leaf=lambda child: child is not node)
-    is_leaf = len(children) == 1 and children[0] is node
-    return [] if is_leaf else children, functools.partial(jax.tree.unflatten, structure)
+    return [] if is_leaf(node) else children, functools.partial(jax.tree.unflatten, structure)

@@ -1,0 +1,73 @@
+"""One call of a fused function: trace it, rewrite it, run it, and warn of what was missed."""
+
+import dataclasses
+import warnings
+
+import jax
+from jax.extend.core import ClosedJaxpr
+
+from jax_deepnorm._backends import Implementation
+from jax_deepnorm._call.unfused import is_unfused
+from jax_deepnorm._fuse import bodies, nnx_state, rewriting, tracing
+from jax_deepnorm._fuse.report import DIFFERENTIATED, UNFUSED, Report
+from jax_deepnorm._fuse.tracing import Call
+
+
+@dataclasses.dataclass(frozen=True)
+class Fuser:
+    implementation: Implementation | None
+    _warned: set[str] = dataclasses.field(default_factory=set, compare=False, repr=False)
+
+    def run(self, call: Call) -> object:
+        if _why_off() or _checks_each_step():
+            return call.run()
+        reports: list[Report] = []
+
+        def rewritten(program: ClosedJaxpr) -> list[object]:
+            body, entries = rewriting.rewrite(program, self.implementation)
+            reports.append(Report(entries))
+            return bodies.evaluate(body.program if body else program)
+
+        result = nnx_state.evaluated(call.unbound(), rewritten)
+        self._warn(call.fn, *reports)
+        return result
+
+    def report(self, call: Call) -> Report:
+        program = tracing.program_of(nnx_state.run_on_copies, call.unbound())
+        entries = rewriting.rewrite(program, self.implementation).entries
+        reason = _why_off()
+        return Report(entry.left_alone(reason) if reason else entry for entry in entries)
+
+    def _warn(self, fn: object, found: Report) -> None:
+        if any(entry.reason == DIFFERENTIATED for entry in found):
+            problem = (
+                "left norms alone in {}, because they are already differentiated. Fuse the loss, "
+                "and not the training step: jax.grad(fuse(loss))."
+            )
+        elif not any(entry.fused for entry in found):
+            problem = (
+                "changed nothing in {}. Fuse the function that runs the model, and see the reasons "
+                "below for any norm that was found."
+            )
+        else:
+            return
+        if problem not in self._warned:
+            self._warned.add(problem)
+            name = getattr(fn, "__name__", type(fn).__name__)
+            warnings.warn(f"jax_deepnorm.fuse {problem.format(name)}\n{found}", stacklevel=4)
+
+
+def _why_off() -> str:
+    if is_unfused():
+        return UNFUSED
+    return "jax.disable_jit() is in force" if jax.config.values["jax_disable_jit"] else ""
+
+
+def _checks_each_step() -> bool:
+    """Whether `debug_nans` or `debug_infs` is on outside `jit`, as when JAX runs a call again.
+
+    A traced program forgets where such a check was off, as it is inside `jnp.var`. So only the
+    function itself raises in the right places.
+    """
+    is_on = jax.config.values["jax_debug_nans"] or jax.config.values["jax_debug_infs"]
+    return bool(is_on) and not tracing.is_traced(jax.lax.iota("int32", 1))
