@@ -54,10 +54,10 @@ def test_each_instruction_set_passes_the_tests_of_numbers(instruction_set):
 @pytest.mark.parametrize("has_branch", [True, False])
 @pytest.mark.parametrize("width", [100, 300, 2080])
 def test_rows_that_are_summed_once_beside_rows_that_are_summed_twice(width, has_branch):
-    """A row is summed again if abs(mean) is above its deviation, whatever its neighbours are."""
+    """A row is summed again if abs(mean) is over half its deviation, whatever is beside it."""
     case, dy = forms.inputs((64, width), {}, has_branch=has_branch)
     deviation = np.hypot(oracle.ALPHA, 1) / oracle.ALPHA if has_branch else 1  # In x's units.
-    means = np.resize(np.float32([0, 0.9, -1.1, 0.5, 3, -0.97, 1.03]), (64, 1))
+    means = np.resize(np.float32([0, 0.45, -0.55, 0.25, 3, -0.48, 0.52]), (64, 1))
     case["x"] += np.float32(deviation) * means
     y = harness.check("cpu", case, dy)["y"]
     order = np.argsort(abs(means[:, 0]))

@@ -1,4 +1,4 @@
-"""The C++ alone: under sanitizers, and on older processors under QEMU."""
+"""The C++ alone: under sanitizers, with 16 lanes, and on older processors under QEMU."""
 
 import functools
 import itertools
@@ -6,7 +6,7 @@ import platform
 
 import pytest
 
-from tests.backends.test_sweeps import CPU_PROBLEMS, OTHER_FORMS, in_turn
+from tests.backends.test_sweeps import CPU_PROBLEMS, OTHER_FORMS, RAGGED_MASKS, TAILS, in_turn
 from tests.support import driver, oracle, processor, stand_ins
 from tests.support.builds import build, require
 from tests.support.forms import ALONE, FUSED, RMS, SUM, USUAL
@@ -30,6 +30,20 @@ def check_cpu(*command, isa, **environment):
 )
 def test_cpu(variant, isa):
     check_cpu(build(variant, "driver") / "driver", isa=isa, JAX_DEEPNORM_CPU_ISA=isa)
+
+
+def test_cpu_with_the_16_lanes_of_avx512_in_generic_code():
+    wide, usual = (build(variant, "driver") / "driver" for variant in ("16_lanes", "plain"))
+    check_cpu(wide, isa="baseline")
+    with driver.running(wide, "cpu") as cpu, driver.running(usual, "cpu") as four_lanes:
+        assert cpu.check((1, 9, 1000)) != four_lanes.check(
+            (1, 9, 1000)
+        )  # It sums in another order.
+        for width in TAILS:
+            cpu.check((1, 9, width), offset=100)
+            cpu.check((1, 9, width), offset=100, **ALONE)
+        for width in RAGGED_MASKS:
+            cpu.check((1, 19, width), options=USUAL)
 
 
 @pytest.mark.parametrize("variant", ["address", "thread"])

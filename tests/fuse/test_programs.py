@@ -13,6 +13,7 @@ import pytest
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.experimental import pallas as pl
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -136,6 +137,40 @@ def test_effects_keep_their_order():
     harness.run("cpu", fuse(function), X, kernels=["fwd"]).block_until_ready()
     jax.effects_barrier()
     assert seen == ["before", "inside", "inside", "after"]
+
+
+def test_an_equation_keeps_its_context_in_a_jit_that_is_opened():
+    @jax.jit
+    def function(x):
+        y = rms_norm(x)
+        with set_xla_metadata(group="first"):
+            return y * x
+
+    text = jax.jit(fuse(function)).lower(X).as_text()
+    assert re.search(r'multiply.*group = "first"', text) and "jax_deepnorm_cpu_fwd" in text
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.grad], ids=["eager", "jit", "grad"])
+@pytest.mark.parametrize(
+    ("check", "spoil", "name"),
+    [(jax.debug_nans, lambda y: jnp.log(-(y**2)), "log"), (jax.debug_infs, lambda y: y / 0, "div")],
+    ids=["NaN", "inf"],
+)
+def test_debug_nans_raises_as_it_does_without_fuse(wrap, check, spoil, name):
+    def standardised(x):  # `jnp.var` makes a NaN of its own, which must not count.
+        return (x - x.mean(-1, keepdims=True)) * lax.rsqrt(x.var(-1, keepdims=True))
+
+    with check(True):
+        wrap(fuse(lambda x: standardised(x).sum()))(jnp.asarray(X))
+        with pytest.raises(FloatingPointError, match=name):
+            wrap(fuse(lambda x: spoil(standardised(x)).sum()))(jnp.asarray(X))
+
+
+def test_under_disable_jit_it_runs_as_it_is_written():
+    fused = fuse(lambda x: float(rms_norm(x)[0, 0, 0]))
+    with jax.disable_jit():
+        assert fused(jnp.asarray(X)) == rms_norm(jnp.asarray(X))[0, 0, 0]
+        assert "disable_jit" in fuse(layer).report(X)[0].reason
 
 
 def test_a_ref():

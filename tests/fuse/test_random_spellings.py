@@ -8,7 +8,8 @@ from jax import lax
 
 from jax_deepnorm import fuse
 from tests.fuse.support import EPSILON, assert_fused, assert_same, inputs
-from tests.support.oracle import BF16, F32
+from tests.support import harness
+from tests.support.oracle import BF16, F16, F32
 
 pytestmark = pytest.mark.quick_compile
 
@@ -152,6 +153,36 @@ def test_a_random_spelling_is_fused(first):
     for seed in range(first, first + 10):
         features, dtype = 1 + seed % 2, BF16 if seed % 3 == 0 else F32
         assert_fused(Spelling(seed, features), *inputs(SHAPE, dtype, features))
+
+
+FAR = 1e6  # Here float32 has steps of 1/16, so a mean that is taken too early is visibly off.
+
+# A step of the model's own before its norm, with the offset and dtype of an x that shows its loss.
+OWN_STEPS = [
+    (lambda x: x - FAR, FAR, F32),
+    (lambda x: -FAR + x, FAR, F32),
+    (lambda x: x - jnp.floor(x.mean()), FAR, F32),
+    (lambda x: x - x[..., :1], FAR, F32),
+    (lambda x: x - jnp.full(SHAPE[-1], FAR), FAR, F32),
+    (lambda x: x.astype(BF16).astype(F32), 10, F16),
+    (lambda x: x.astype(F16).astype(F32), 10, F32),
+    (lambda x: (x - 0.3).astype(BF16).astype(F32), 10, F32),
+]
+
+
+@seeds(10, 30)
+def test_the_models_own_steps_before_a_norm_stay(first):
+    """It must give the very numbers that it gives if it cannot see those steps."""
+    for seed in range(first, first + 10):
+        features, (step, offset, dtype) = 1 + seed % 2, OWN_STEPS[seed % len(OWN_STEPS)]
+        x, scale, shift = inputs(SHAPE, features=features)
+        x, norm = (x + offset).astype(dtype), Spelling(seed, features)
+
+        def whole(x, scale=scale, shift=shift, norm=norm, step=step):
+            return norm(step(x), scale, shift)
+
+        found = harness.run("cpu", fuse(whole), x, kernels=["fwd"])
+        harness.assert_close(found, fuse(norm)(step(jnp.asarray(x)), scale, shift), 1e-6)
 
 
 @seeds(10, 30)

@@ -1,5 +1,7 @@
 """The ways in which libraries write a norm, and formulas that only look like one."""
 
+import inspect
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -230,6 +232,25 @@ def test_a_near_miss_is_left_alone_with_its_reason(name):
     (entry,) = fuse(function).report(x)
     assert not entry.fused and reason in entry.reason
     assert_same(function, x, kernels=(), bound=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("primitive", "parameters"),
+    [
+        (lax.rsqrt, {"accuracy": lax.AccuracyMode.HIGHEST}),
+        (lambda a, **given: lax.mul(lax.rsqrt(a), 1.0, **given), {"out_dtype": BF16}),
+    ],
+    ids=["accuracy", "out_dtype"],
+)
+def test_a_parameter_that_its_rule_does_not_know_stops_a_match(primitive, parameters):
+    if "out_dtype" in parameters.keys() - inspect.signature(lax.mul).parameters.keys():
+        pytest.skip("this JAX lacks that parameter")
+
+    def function(x, **parameters):
+        return x * primitive(last(x * x), **parameters)
+
+    assert fuse(function).report(inputs()[0])[0].fused
+    assert not fuse(lambda x: function(x, **parameters)).report(inputs()[0])[0].fused
 
 
 def test_float64_is_left_alone_and_float32_beside_it_is_not():

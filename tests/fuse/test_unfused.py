@@ -52,6 +52,32 @@ def test_each_form_is_plain_jnp_with_the_same_mask(form):
     oracle.assert_case_within(jax.device_get(results), case, dy, **form.options)
 
 
+@pytest.mark.optimised
+@pytest.mark.parametrize(
+    ("factor", "offset", "epsilon"), [(1e15, 0, 1e-6), (1e-15, 0, 0), (1, 1e5, 1e-6)]
+)
+@pytest.mark.parametrize("norm", ["layer", "rms"])
+def test_hard_inputs_keep_their_bounds(norm, factor, offset, epsilon):
+    case = oracle.inputs((16, 1024))
+    case = case._replace(x=case.x * factor + offset, gx=case.gx * factor)
+    with unfused():
+        values = jax.jit(harness.with_vjp(harness.ours(None, epsilon=epsilon, norm=norm)))(*case)
+    results = dict(zip(("y", "dx", "dgx", "dgamma", "dbeta"), values, strict=True))
+    references = oracle.solve(case, oracle.ALPHA, epsilon, norm)
+    oracle.assert_within(results, references, oracle.off_centre(references))
+
+
+@pytest.mark.optimised
+@pytest.mark.parametrize("width", [7, 100, 9000])
+def test_a_constant_row_gives_zero_and_an_overflow_gives_nan(width):
+    x = jnp.float32([0.1, 3.3, -777.7, 3e7, 1e30])[:, None] + jnp.zeros(width)
+    x = x.at[-1, 0].set(0)
+    with unfused():
+        function = functools.partial(jax_deepnorm.deep_norm, alpha=3.1, epsilon=1e-12)
+        y = jax.jit(function)(x, x / 3)
+    assert not y[:-1].any() and jnp.isnan(y[-1]).all()
+
+
 def test_the_two_operators():
     case, function = oracle.inputs((3, 5, 24), oracle.BF16), harness.both_primitives("cpu")
     with unfused():

@@ -145,6 +145,22 @@ def test_mean_far_above_the_spread(implementation, offset):
 
 
 @own_kernels
+@pytest.mark.parametrize("norm", ["layer", "rms"])
+@pytest.mark.parametrize(("width", "has_branch"), [(256, False), (1000, False), (4100, True)])
+def test_rows_of_equal_terms(implementation, norm, width, has_branch):
+    """Their rounding errors add up. Each row has two values, and a mean of up to its deviation."""
+    rng, rows = np.random.default_rng(0), 2**21 // width
+    is_high = np.arange(width) < rng.choice([1, width // 7, width // 2, width - 1], (rows, 1))
+    x = (is_high - is_high.mean(1, keepdims=True)) / is_high.std(1, keepdims=True)
+    x = ((x + rng.uniform(-1.05, 1.05, (rows, 1))) * rng.uniform(0.5, 1, (rows, 1))).astype(F32)
+    ours = harness.ours(implementation, norm=norm, **{"alpha": 1} if has_branch else {})
+    y = harness.run(implementation, ours, x, 0 * x if has_branch else None, kernels=["fwd"])
+    exact = oracle.solve((x, 0, np.ones(width), 0, x), 1, norm=norm)["y"]
+    errors = np.linalg.norm(y - exact, axis=1) / np.linalg.norm(exact, axis=1)
+    assert errors.max() <= oracle.BOUNDS[F32]
+
+
+@own_kernels
 def test_bfloat16_around_100(implementation):
     case = scaled(oracle.inputs(SHAPE, BF16), offset=100)
     check(implementation, case, bounds=harness.bounds(implementation) | {F32: 1e-6 + 1e-7 * 100})

@@ -105,6 +105,25 @@ def test_a_manylinux_wheel_from_an_sdist_with_no_compiler(
         check(environment.python, "-m", "pytest", *tests, cwd=ROOT, env=forced)
 
 
+@pytest.mark.parametrize("flags", ["-ffast-math", "-Ofast -funsafe-math-optimizations"])
+def test_flags_for_fast_math_are_undone(environment, flags):
+    unoptimised = "-C", "cmake.define.CMAKE_CXX_FLAGS_RELEASE=", *UNOPTIMISED[2:]
+    environment.install(ROOT, *unoptimised, CXXFLAGS=flags, LDFLAGS=flags)
+    script = """if True:
+        import numpy as np, jax_deepnorm
+        y = jax_deepnorm.rms_norm(np.float32([1e30, 0]), implementation="cpu")
+        assert np.isnan(y).all() and np.float32(1e-30) * np.float32(1e-10) > 0
+    """
+    check(environment.python, "-c", script, cwd=environment.directory)
+
+
+def test_a_python_for_which_the_oldest_jaxlib_has_no_wheel(tmp_path):
+    python = conda.create(tmp_path / "python", "python=3.15") / "bin/python"
+    environment = Environment(tmp_path, python)
+    environment.install(ROOT, *UNOPTIMISED)
+    environment.assert_native()
+
+
 def test_a_free_threaded_python_stays_so(tmp_path):
     python = conda.create(tmp_path / "python", "python-freethreading=3.14") / "bin/python"
     environment = Environment(tmp_path, python)

@@ -23,6 +23,10 @@ VARIANTS = {
     # The stand-ins need none of the CPU's faster kernels, which take longest to build.
     "plain": {"CMAKE_BUILD_TYPE": "Release", "TARGETS_X86_64": "OFF"},
     "release": {"CMAKE_BUILD_TYPE": "Release"},  # As pip builds it, so ccache has the kernels.
+    "16_lanes": {
+        "CMAKE_CXX_FLAGS": "-O1 -DDEEPNORM_GENERIC_LANES=16 -Wno-psabi",
+        "TARGETS_X86_64": "OFF",
+    },
     # With sanitizers, optimising the kernels takes far longer than running them.
     "address": {
         "CMAKE_CXX_FLAGS": "-O0 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all",

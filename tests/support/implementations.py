@@ -84,6 +84,8 @@ def pytest_collection_modifyitems(config, items):
         folder = item.path.parent.name
         if folder in ("api", "fuse", "transforms"):
             item.add_marker("versioned")
+        if folder == "fuse":
+            item.add_marker("autodiff")
         if "implementation" in item.fixturenames and not everywhere:
             name = item.callspec.params["implementation"]
             if name not in _QUICK.get(folder, BACKENDS):

@@ -43,6 +43,12 @@ class FakeCann:
     def fail(self, name, skip=0, times=1):
         self.library.fake_cann_fail(name.encode(), ctypes.c_int64(skip), ctypes.c_int64(times))
 
+    def set_to_saturate(self):
+        """As another library in the process might, before our first call."""
+        library = self.library
+        assert library.aclInit(None) == library.aclrtSetDevice(0) == 0
+        assert library.aclrtSetDeviceSatMode(0) == 0
+
     def violations(self):
         return self.library.fake_cann_violations().decode()
 

@@ -39,14 +39,14 @@ struct Call {
 // gx may be null. The call is then bare, alpha is 1, and no h is wanted.
 struct Forward : Call {
   float epsilon;
-  const void *x, *gx, *gamma, *beta;
-  void* y;
-  float *mean, *rstd;
-  void* h = nullptr;  // If it is wanted, y is the norm of h as that is stored.
   // A row whose squares overflow has an rstd of NaN, because 0 would give a finite, wrong y. With
   // this, its mean and rstd are 0, so y is beta, as it is in a model's own formula. A first mean
   // that is not finite then counts as 0, so that only a NaN in the row makes its squares NaN.
   bool overflow_gives_zero = false;
+  const void *x, *gx, *gamma, *beta;
+  void* y;
+  float *mean, *rstd;
+  void* h = nullptr;  // If it is wanted, y is the norm of h as that is stored.
 };
 
 // The normalised row n comes from y and beta, or else from h and mean, or else from x, gx and mean.

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from jax_deepnorm import export_checks
-from jax_deepnorm._backends import overflow
+from jax_deepnorm._backends import ascend, overflow
 from tests.support import forms, harness, oracle
 from tests.support.oracle import BF16, F16, F32
 
@@ -53,6 +53,17 @@ def check_every_scale(route, norm):
                 assert oracle.error(row, reference) < oracle.VENDOR_BOUNDS[F32], (name, scale)
 
 
+def check_tiny_rows(route):
+    """With no epsilon, values from 1e-10 to 1e-15. DeepNorm's backward overflows in rstd**3."""
+    case, scales = oracle.inputs((21, WIDTH)), np.logspace(-10, -15, 21, dtype=F32)[:, None]
+    case = case._replace(x=case.x * scales, gx=case.gx * scales)
+    found, exact = harness.solve(route, case, epsilon=0), oracle.solve(case, oracle.ALPHA, 0)
+    for scale, row, reference in zip(scales, found["dx"], exact["dx"], strict=True):
+        if scale > 1e-12 or not np.isnan(row).all():
+            assert oracle.error(row, reference) < oracle.VENDOR_BOUNDS[F32], scale
+    assert np.isnan(found["dx"][-1]).all()
+
+
 def check_nan_in_dy(route, norm):
     """Loss scaling finds its overflows by this."""
     case, dy = forms.inputs((4, WIDTH), {}, F16)
@@ -83,6 +94,11 @@ def test_each_scale_is_right_or_nan(route, norm):
     check_every_scale(route, norm)
 
 
+def test_tiny_rows_are_right_or_nan(route):
+    check_tiny_rows(route)
+    assert not ascend._saturates("cpu", "layer")  # So this card is spared the checks for inf.
+
+
 @pytest.mark.parametrize("norm", NORMS)
 def test_without_the_guard_the_stand_in_is_finite_and_wrong(cann, monkeypatch, norm):
     monkeypatch.setattr(overflow, "Guarded", lambda kernel, *_: kernel)
@@ -93,8 +109,9 @@ def test_without_the_guard_the_stand_in_is_finite_and_wrong(cann, monkeypatch, n
 
 
 @pytest.mark.slow
-def test_the_310p_which_saturates(cann, tmp_path):
-    """It also runs an export that was made on another product."""
+@pytest.mark.parametrize("soc", ["Ascend310P3", "Ascend910B3"])
+def test_a_card_that_saturates(cann, tmp_path, soc):
+    """The 310P always does, and an A2 can be set to. It also runs an export from another card."""
     case, dy = spoilt(F32)
     function = jax.jit(harness.with_gradients(harness.ours("ascend", norm="rms")))
     exported = jax.export.export(function, disabled_checks=export_checks())(case, dy)
@@ -102,7 +119,10 @@ def test_the_310p_which_saturates(cann, tmp_path):
     script = """
         import os, pathlib, sys, jax, pytest
         from tests.backends.ascend.test_overflow import *
+        from tests.numerics import test_replacements as replacements
         from tests.support import stand_ins
+        cann = stand_ins.FakeCann(os.environ["ASCEND_HOME_PATH"])
+        cann.set_to_saturate()
         stand_ins.pose_on_cpu("resident", pytest.MonkeyPatch())
         for route, dtype in [("ascend", F32), ("resident", F16)]:
             for norm in NORMS:
@@ -110,8 +130,11 @@ def test_the_310p_which_saturates(cann, tmp_path):
                 check_every_scale(route, norm)
                 check_nan_in_dy(route, norm)
                 check_nan_in_parameters(route, norm)
+                replacements.check_padding(route, norm, 40, F32)
+                assert ascend._saturates("cpu", norm)
+            check_tiny_rows(route)
         loaded = jax.export.deserialize(bytearray(pathlib.Path(sys.argv[1]).read_bytes()))
         assert_only_odd_rows_are_nan(loaded.call(*spoilt(F32)), *spoilt(F32), "rms")
-        assert stand_ins.FakeCann(os.environ["ASCEND_HOME_PATH"]).violations() == ""
+        assert cann.violations() == ""
     """
-    harness.python(script, tmp_path / "export", FAKE_CANN_SOC="Ascend310P3")
+    harness.python(script, tmp_path / "export", FAKE_CANN_SOC=soc)
