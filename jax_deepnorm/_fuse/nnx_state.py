@@ -5,7 +5,7 @@ changes is written back, because a module that it only reads may belong to an ou
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import NamedTuple
 
@@ -55,18 +55,23 @@ def evaluated(call: Call, run: Run) -> object:
     if not modules:
         return tracing.evaluated(call.run, call, run)
     nnx, objects = _nnx(), _objects(modules)
+    around = {id(old) for old, _ in _copied_containers(call, with_modules(_NEW for _ in modules))}
+
+    def is_whole(node: object) -> bool:  # Looking inside it would make a copy of it.
+        return is_nnx(node) or id(node) in around
+
     with nnx.update_context(_CONTEXT):
         states = nnx.to_tree(modules, ctxtag=_CONTEXT)
 
         def on_copies() -> _Changes:
             copies = nnx.from_tree(states, ctxtag=_CONTEXT, is_inner=True)
             watched = _Copies(copies, objects)
-            return watched.changes(_run(with_modules(copies), call, watched.originals))
+            return watched.changes(_run(with_modules(copies), call, watched.originals), is_whole)
 
         changes = tracing.evaluated(on_copies, call, run)
         nnx.update(_variables(objects), changes.new_values)
         rebuilt = iter(nnx.from_tree(changes.to_rebuild, ctxtag=_CONTEXT, is_inner=False))
-    nodes, with_nodes = take_out(changes.result, lambda node: node is _NEW or is_nnx(node))
+    nodes, with_nodes = take_out(changes.result, lambda node: node is _NEW or is_whole(node))
     return with_nodes(next(rebuilt) if node is _NEW else node for node in nodes)
 
 
@@ -79,7 +84,7 @@ class _Copies:
         self._structures = [(copy, _nnx().graphdef(copy), _parts(copy)) for copy in copies]
         self._values = [(each, jax.tree.leaves(each)) for each in _variables(objects)]
 
-    def changes(self, result: object) -> _Changes:
+    def changes(self, result: object, is_whole: Callable[[object], bool]) -> _Changes:
         nnx = _nnx()
         assigned = {
             number: variable
@@ -92,13 +97,13 @@ class _Copies:
             for copy, graphdef, parts in self._structures
             if nnx.graphdef(copy) != graphdef or not _are_same(_parts(copy), parts)
         ]
-        returned, with_returned = take_out(result, is_nnx)
+        returned, with_returned = take_out(result, is_whole)
         known = set(map(id, self.originals.values()))
-        new = [each for each in returned if id(each) not in known]
+        new = [each for each in returned if is_nnx(each) and id(each) not in known]
         return _Changes(
             new_values=nnx.state(assigned),
             to_rebuild=nnx.to_tree([*new, *restructured], ctxtag=_CONTEXT),
-            result=with_returned(each if id(each) in known else _NEW for each in returned),
+            result=with_returned(_NEW if id(each) in map(id, new) else each for each in returned),
         )
 
 

@@ -40,6 +40,8 @@ def rewrite(program: Program, implementation: Implementation | None) -> Rewritte
         if eqn.primitive is PRIMITIVES[FORWARD]:
             kind = _kind(is_centred=eqn.params["op"].options.norm == "layer")
             here = [Entry(_source(eqn), kind, _type(eqn.invars[0]), was_ours=True)]
+        elif eqn in norms and not norms[eqn].match and _is_in_unfused(eqn):
+            here = []  # Our own functions' plain formulas are among these.
         elif eqn in norms:
             candidate, match, reason = norms[eqn]
             kind = _kind(match.norm.rstd.is_centred) if match else "norm"

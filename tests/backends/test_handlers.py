@@ -125,6 +125,8 @@ def test_malformed_calls(implementation):
         ("bwd_block", (" x ", " y "), "beta must be among the buffers"),
         ("fwd_block", ("rstd", "rrms"), "mean must not be among"),
         ("bwd_block", ("rstd", "rrms"), "mean must not be among"),
+        ("fwd_block", ("rstd", "rrms_or_0"), "mean must not be among"),
+        ("bwd_block", ("rstd", "rstd_or_0"), "rstd must be among"),
         ("fwd_block", ("mean", "h"), r"h must have shape \[2, 3, 16\]"),
         ("bwd_block", (" x ", " dh "), "x must be among the buffers"),
         ("bwd_block", (" x ", " h "), "x must be among the buffers"),  # For dalpha.

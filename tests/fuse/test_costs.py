@@ -69,7 +69,7 @@ def scanned(norm):
 def test_a_whole_training_step_gets_its_warning_even_if_a_teacher_is_fused(model):
     def step(x):
         target = rms_norm(x)
-        return jax.grad(lambda x: (model(x) * target).sum())(x)
+        return jax.grad(lambda x: jnp.sin(model(x) - target).sum())(x)
 
     fused, x = fuse(step), inputs()[0]
     with pytest.warns(UserWarning, match=r"already differentiated.*grad\(fuse\(loss\)\)") as seen:

@@ -19,16 +19,21 @@ X = jnp.asarray(inputs()[0])
 ROW, KEY = X[0, 0], jax.random.key(1)
 
 
+class Layers(eqx.nn.Sequential):
+    def forward(self, x, key):
+        return self(x, key=key)
+
+
 def of_equinox():
     linear = eqx.nn.Linear(6, 6, key=jax.random.key(0))
-    return eqx.nn.Sequential([linear, eqx.nn.Dropout(0.5), eqx.nn.LayerNorm(6)])
+    return Layers([linear, eqx.nn.Dropout(0.5), eqx.nn.LayerNorm(6)])
 
 
 def arrays(tree):
     return jax.tree.leaves(eqx.filter(tree, eqx.is_array))
 
 
-@pytest.mark.parametrize("part", [lambda m: m, lambda m: m.__call__], ids=["model", "method"])
+@pytest.mark.parametrize("part", [lambda m: m, lambda m: m.forward], ids=["model", "method"])
 def test_an_equinox_model_trains(part):
     @eqx.filter_jit
     def step(model):

@@ -153,7 +153,10 @@ def test_an_equation_keeps_its_context_in_a_jit_that_is_opened():
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.grad], ids=["eager", "jit", "grad"])
 @pytest.mark.parametrize(
     ("check", "spoil", "name"),
-    [(jax.debug_nans, lambda y: jnp.log(-(y**2)), "log"), (jax.debug_infs, lambda y: y / 0, "div")],
+    [
+        (jax.debug_nans, lambda y: jnp.log(-(y**2)), "log"),
+        (jax.debug_infs, lambda y: abs(y) / 0, "div"),
+    ],
     ids=["NaN", "inf"],
 )
 def test_debug_nans_raises_as_it_does_without_fuse(wrap, check, spoil, name):

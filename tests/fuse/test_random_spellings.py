@@ -2,6 +2,7 @@
 
 import random
 
+import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
@@ -192,7 +193,7 @@ def test_a_mutant_keeps_its_values_and_gradients(first):
     for seed in range(first, first + 10):
         features = 1 + seed % 2
         arrays, original = inputs(SHAPE, features=features), Spelling(seed, features)
-        fuse(original).report(*arrays)
+        jax.eval_shape(original, *arrays)  # It counts the steps.
         mutants = [Spelling(seed, features, step + 1) for step in range(original.steps)]
         fused = [each for each in mutants if any(e.fused for e in fuse(each).report(*arrays))]
         left_alone += len(mutants) - len(fused)

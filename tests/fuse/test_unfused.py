@@ -125,7 +125,7 @@ def test_a_fuse_further_out_changes_nothing_either():
             y = jax_deepnorm.rms_norm(jax.checkpoint(layer_norm)(x))
         return layer_norm(y)
 
-    assert [entry.fused for entry in fuse(function).report(X)] == [False, False, True]
+    assert [entry.fused for entry in fuse(function).report(X)] == [False, True]
     assert program(fuse(function), X).count("deep_norm_fwd") == 1
 
 
