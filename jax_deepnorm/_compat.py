@@ -86,8 +86,19 @@ def is_of_the_current_trace() -> Callable[[object], bool]:
     return lambda node: isinstance(node, jax.core.Tracer) and node._trace is trace
 
 
+def scan_constants(eqn: jax.extend.core.JaxprEqn) -> int:
+    """How many of a scan's first operands its body gets unchanged."""
+    if "num_consts" in eqn.params:
+        return int(eqn.params["num_consts"])
+    return len(eqn.params["ft_in"].unpack()[0])
+
+
 # Under JAX_REMAT3 and JAX_CUSTOM_VJP3, these are objects in one primitive's parameters.
-_HIJAX_NAMES = {"RematTraced": "checkpoint", "CustomVJPTraced": "custom_vjp_call"}
+_HIJAX_NAMES = {
+    "RematTraced": "checkpoint",
+    "CheckpointName": "name",
+    "CustomVJPTraced": "custom_vjp_call",
+}
 
 
 def hijax_parameters(value: object) -> Mapping[str, object] | None:

@@ -38,6 +38,7 @@ class Ascend(NativeBackend):
     name = "ascend"
     platforms = (*_PLUGINS, "cpu")
     default_on = tuple(_PLUGINS)
+    takes_the_sum = True
     handlers: Handlers = Handlers(NATIVE, "ascend_offload", name, "cpu")
     setting = "JAX_DEEPNORM_ASCEND_DEVICE"
 

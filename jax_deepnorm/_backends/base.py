@@ -45,6 +45,8 @@ class Backend(abc.ABC):
     default_on: tuple[str, ...] = ()  # Where implementation=None tries it before "xla".
     takes_float64 = False
     takes_split_rows = False  # Otherwise a row that is spread over devices is gathered first.
+    # Its operator is the layer norm of `alpha*x + gx`, so `fuse` hands it a model's residual sum.
+    takes_the_sum = False
     on_trial = False  # `python -m jax_deepnorm` checks it in depth, and times it.
     handlers: Handlers | None = None  # Those that can be registered at import.
     # An environment variable of this backend. If that is set and the backend is unavailable,

@@ -7,6 +7,7 @@ import jax
 
 from jax_deepnorm._backends.base import Backend
 from jax_deepnorm._backends.choice import TABLE
+from jax_deepnorm._backends.xla import Xla
 from jax_deepnorm._ffi.custom_call import TARGETS
 from jax_deepnorm._ffi.modules import NATIVE, Unavailable, local_device, target_name
 
@@ -28,6 +29,14 @@ def find_device(backend: Backend) -> tuple[jax.Device | None, str]:
             except Unavailable as reason:
                 notes.append(str(reason))
     return None, "; ".join(dict.fromkeys(notes)) or f"JAX has no {platforms[0]} device"
+
+
+def here(name: str | None) -> Backend:
+    """The backend with the name that `resolve` gave, or else the default platform's own."""
+    if name is not None:
+        return TABLE[name]
+    own = (each for each in TABLE.values() if jax.default_backend() in each.default_on)
+    return next((each for each in own if find_device(each)[0]), TABLE[Xla.name])
 
 
 def backends() -> tuple[BackendStatus, ...]:

@@ -187,8 +187,8 @@ def _is_raw_key(key: Array | np.typing.NDArray[np.generic]) -> bool:
     )
 
 
-def key_words(name: str, key: ArrayLike | None) -> Array:
-    """The data of one typed or raw key."""
+def key_words(name: str, key: ArrayLike | None, many: bool = False) -> Array:
+    """The data of a typed or raw key. With `many`, it may be an array of keys."""
     if key is None:
         raise ValueError(
             f"dropout needs a {name}, such as jax.random.key(0), got None. "
@@ -205,7 +205,7 @@ def key_words(name: str, key: ArrayLike | None) -> Array:
             "Make one from a seed with jax.random.key."
         )
     words = jax.random.key_data(key) if typed else jnp.asarray(key)
-    if words.ndim > 1:
+    if words.ndim > 1 and not many:
         raise ValueError(
             f"{name} must be a single key, got shape {words.shape[:-1]}. "
             "Use jax.vmap to give each example its own."

@@ -1,6 +1,6 @@
 """What `deep_norm`, `layer_norm` and `rms_norm` share: from their arguments to `steps.run`."""
 
-from collections.abc import Mapping
+import functools
 
 import jax
 from jax.typing import ArrayLike, DTypeLike
@@ -55,7 +55,8 @@ def call_norm(
     )
     if options.threshold:
         shapes.mask_shape(x.shape, feature_ndim)
-        arrays["dropout_key"] = checks.key_words("dropout_key", dropout_key)
+        # `fuse` may have a key for each example, from a `vmap` that has already been traced.
+        arrays["dropout_key"] = checks.key_words("dropout_key", dropout_key, many=is_replacement)
     settings = steps.Settings(
         options=options,
         feature_ndim=feature_ndim,
@@ -68,30 +69,10 @@ def call_norm(
     return call_jitted(steps.run, arrays, settings=settings)
 
 
-def call_replacement(
-    x: ArrayLike,
-    parameters: Mapping[str, ArrayLike | None],
-    *,
-    norm: Norm,
-    epsilon: float,
-    dtype: DTypeLike,
-    feature_ndim: int,
-    implementation: _backends.Implementation | None = None,
-) -> jax.Array:
-    """y, in the place of a norm that someone else wrote. `parameters` are gamma and beta."""
-    outputs = call_norm(
-        checks.arrays(x=x) | checks.given(**parameters),
-        norm=norm,
-        epsilon=epsilon,
-        zero_centered_gamma=False,
-        dtype=dtype,
-        feature_ndim=feature_ndim,
-        implementation=implementation,
-        save="inputs",
-        forward_mode=True,
-        is_replacement=True,
-    )
-    return outputs["y"]
+# In the place of a norm that someone else wrote.
+call_replacement = functools.partial(
+    call_norm, zero_centered_gamma=False, save="inputs", forward_mode=True, is_replacement=True
+)
 
 
 def _in_plain_jnp(arrays: Arrays, settings: steps.Settings) -> Arrays:

@@ -55,10 +55,14 @@ def complete(signature: Signature, arrays: Arrays, layout: meshes.Layout, wide: 
 
 
 def row_keys(key_words: Array, layout: meshes.Layout) -> Array:
-    rows = row_numbers(layout.x.shape, layout.feature_ndim)
+    """Any leading axes of the keys are x's, and each key then numbers its own rows."""
+    examples, ndim = key_words.ndim - 1, layout.x.ndim
+    rows = row_numbers(layout.x.shape, layout.feature_ndim, first_axis=examples)
+    if examples:
+        key_words = jnp.expand_dims(jnp.moveaxis(key_words, -1, 0), range(examples + 1, ndim + 1))
     return dropout.row_keys(key_words, layout.broadcastable(rows))
 
 
-def row_numbers(shape: tuple[int, ...], feature_ndim: int) -> Array:
+def row_numbers(shape: tuple[int, ...], feature_ndim: int, first_axis: int = 0) -> Array:
     rows = shape[:-feature_ndim]
-    return dropout.numbered(rows + (1,) * feature_ndim, range(len(rows)))
+    return dropout.numbered(rows + (1,) * feature_ndim, range(first_axis, len(rows)))

@@ -10,6 +10,7 @@ import numpy as np
 
 from jax_deepnorm import _backends
 from jax_deepnorm._backends import Implementation
+from jax_deepnorm._call import checks
 from jax_deepnorm._fuse import models, nnx_state, trees
 from jax_deepnorm._fuse.fuser import Fuser
 from jax_deepnorm._fuse.report import Report
@@ -28,7 +29,9 @@ class Fused(Protocol[_P, _Result_co]):
     def report(self, *args: _P.args, **kwargs: _P.kwargs) -> Report: ...
 
 
-def fuse(fn: Callable[_P, _R], *, implementation: Implementation | None = None) -> Fused[_P, _R]:
+def fuse(
+    fn: Callable[_P, _R], *, implementation: Implementation | None = None, dropout: bool = False
+) -> Fused[_P, _R]:
     """Runs `fn` with its layer norms and RMS norms on our kernels, however they are written.
 
     ```python
@@ -55,7 +58,8 @@ def fuse(fn: Callable[_P, _R], *, implementation: Implementation | None = None) 
     Each call traces `fn`, and replaces each norm that is written out in jnp with `layer_norm` or
     `rms_norm`, together with its scale, its shift and its last cast. A formula is replaced only if
     it is that norm in exact arithmetic, so results and gradients differ by rounding alone. They
-    keep their dtypes and shardings. Residual sums, biases and dropout stay in the model.
+    keep their dtypes and shardings. On Ascend, whose operator is `LayerNorm(alpha*x + gx)`, a
+    layer norm's residual sum is taken in too.
 
     It looks inside `jit`, `scan`, `while_loop`, `cond`, `checkpoint` and `shard_map`, and the
     result works under every transform. Apply it before you differentiate: `jax.grad(fuse(loss))`.
@@ -70,6 +74,11 @@ def fuse(fn: Callable[_P, _R], *, implementation: Implementation | None = None) 
             branch on an array's value, or store an array in a global or a closure, and the arrays
             that it returns must be in pytrees.
         implementation: The backend for the norms that it replaces, as in `deep_norm`.
+        dropout: Whether `norm(alpha*x + dropout(gx + bias))` becomes one `deep_norm`, with or
+            without alpha and the bias. It gets the model's own key and rate, but draws
+            `dropout_mask(key, rate, shape)`, so other elements are dropped. A dropout keeps its own
+            mask unless its rate is static, it has a draw for each element, and nothing else reads
+            its key, its mask or its result.
 
     Returns:
         A function with `fn`'s arguments and results. If `fn` is a pytree, such as an Equinox or an
@@ -77,13 +86,13 @@ def fuse(fn: Callable[_P, _R], *, implementation: Implementation | None = None) 
             arguments, or `jax.ShapeDtypeStruct`s for the arrays, and only traces. As `jit` does, it
             traces NumPy's floating-point arrays too. It returns a sequence with an entry for each
             norm, in the program's order, which prints as a short table. An entry has `fused`, a
-            boolean; `reason`, which says why not and is otherwise empty; and `source`, its line of
-            code.
+            boolean; `reason`, which says why not and is otherwise empty; `name`, its name scope;
+            `source`, its line of code; and `parts`, which has any of "sum", "bias" and "dropout".
     """
     if not callable(fn):
         raise TypeError(f"fuse needs a function, such as a model's apply or a loss, got {fn!r}.")
     _backends.resolve(implementation, np.dtype(np.float32), split_rows=False)  # Checks the name.
-    fuser = Fuser(implementation)
+    fuser = Fuser(implementation, checks.flag("dropout", dropout))
     if nnx_state.is_nnx(fn):
         return cast(Fused[_P, _R], models.fused_nnx(fn, fuser))
     if not trees.is_leaf(fn):

@@ -139,6 +139,7 @@ class Norm(NamedTuple):
     rstd: Factor
     gamma: Factor | None
     beta: Factor | None
+    factor: Fraction  # A constant that multiplies gamma.
 
 
 def as_norm(polynomial: Polynomial, x: Factor) -> Norm | None:
@@ -154,10 +155,14 @@ def as_norm(polynomial: Polynomial, x: Factor) -> Norm | None:
     if rstd.axes != rows:
         return None
     centred = minus(of(x), of(Factor(Kind.MEAN, rows, rstd.features))) if rstd.is_centred else of(x)
-    scaled = times(times(centred, of(rstd)), of(gamma) if gamma else constant(1))
+    factor = polynomial[with_x[0]]
+    if not 2**-20 < abs(factor) < 2**20:  # Its product with gamma must stay in range.
+        return None
+    scale = times(of(gamma) if gamma else constant(1), constant(factor))
+    scaled = times(times(centred, of(rstd)), scale)
     if not (rest := minus(polynomial, scaled)):
-        return Norm(rstd, gamma, None)
+        return Norm(rstd, gamma, None, factor)
     for beta in factors(rest):
         if beta.kind is Kind.OTHER and rest == of(beta):
-            return Norm(rstd, gamma, beta)
+            return Norm(rstd, gamma, beta, factor)
     return None

@@ -5,11 +5,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import cast
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
 from jax_deepnorm import _compat
 from jax_deepnorm._fuse import primitives
-from jax_deepnorm._fuse.graph import calling
+from jax_deepnorm._fuse.atoms import Atom
+from jax_deepnorm._fuse.equations import calling
 
 Program = ClosedJaxpr | Jaxpr  # A Jaxpr has no constants. From jax 0.12, the two are one class.
 
@@ -57,6 +59,31 @@ def _programs_in(value: object) -> Iterator[Program]:
             yield from _programs_in(each)
     elif (parameters := _compat.hijax_parameters(value)) is not None:
         yield from _programs_in(tuple(parameters.values()))
+
+
+def arguments(eqn: JaxprEqn, body: Program) -> dict[Var, Atom]:
+    """The operand that each of the body's inputs starts as. Any others, as a cond's, come first."""
+    return dict(zip(reversed(closed(body).jaxpr.invars), reversed(eqn.invars), strict=False))
+
+
+def unchanging(eqn: JaxprEqn, body: Program) -> list[Var]:
+    """Those of the body's inputs that always are their operands, as a loop's carry is not."""
+    inputs, name = closed(body).jaxpr.invars, _compat.primitive_of(eqn)[0]
+    if name == "scan":
+        return list(inputs[: _compat.scan_constants(eqn)])
+    return list(inputs) if name != "while" and not out_of_reach(eqn) else []
+
+
+def closed_over(program: Program) -> dict[Var, object]:
+    """Its constants that are concrete floating-point scalars."""
+    pairs = zip(closed(program).jaxpr.constvars, closed(program).consts, strict=False)
+    return {var: value for var, value in pairs if _is_a_number(value)}
+
+
+def _is_a_number(value: object) -> bool:
+    if isinstance(value, jax.core.Tracer) or not isinstance(value, jax.Array | np.ndarray):
+        return False
+    return not value.shape and jax.dtypes.issubdtype(value.dtype, np.floating)
 
 
 def out_of_reach(eqn: JaxprEqn) -> str:

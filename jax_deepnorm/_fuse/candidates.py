@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn, Var
 
+from jax_deepnorm import _compat
 from jax_deepnorm._call.checks import KERNEL_DTYPES
 from jax_deepnorm._fuse.atoms import Atom, type_of
 from jax_deepnorm._fuse.graph import Graph
@@ -21,7 +22,6 @@ _MOST_STAGES = 4
 _LACKING = {
     "select_n": "its statistics have a mask",
     "stop_gradient": "its statistics have a stop_gradient",
-    "name": "its statistics have a checkpoint_name",
     "sharding_constraint": "its statistics have a sharding constraint",
     **dict.fromkeys(["psum", "psum_invariant"], "its statistics are taken across devices"),
 }
@@ -42,6 +42,7 @@ class Candidate(NamedTuple):
     stages: list[Stage]  # The array that is squared, the one that it was made from, and so on.
     takes_all: bool  # The sum is of the whole array, as in an optimizer.
     lacking: str  # A reason from `_LACKING`, or "".
+    is_grouped: bool  # As in a group norm, it centres each part of an axis that was split.
 
 
 def at(graph: Graph, root: JaxprEqn) -> Candidate | None:
@@ -58,13 +59,18 @@ def at(graph: Graph, root: JaxprEqn) -> Candidate | None:
             width = math.prod(type_of(summed).shape[axis] for axis in total.params["axes"])
             steps = [*statistics, *terms]
             lacking = [_LACKING[eqn.primitive.name] for eqn in steps if _is_lacking(graph, eqn)]
+            stages = _stages(graph, square.invars[0])
+            is_centred = any(stage.is_subtracted_from for stage in stages) or (
+                sum(may_be(eqn, Role.SUM) for eqn in statistics) > 1
+            )
             return Candidate(
                 root=root,
                 summed=summed,
                 width=width if isinstance(width, int) else None,
-                stages=_stages(graph, square.invars[0]),
+                stages=stages,
                 takes_all=not type_of(total.outvars[0]).shape,
                 lacking=next(iter(lacking), ""),
+                is_grouped=is_centred and any(_is_grouped(graph, s, total) for s in stages),
             )
     return None
 
@@ -82,11 +88,12 @@ def walk(
 
 
 def _is_among_statistics(eqn: JaxprEqn) -> bool:
-    return may_be(eqn, ~Role.SUM) or eqn.primitive.name in _LACKING
+    return may_be(eqn, ~(Role.SUM | Role.PART | Role.KEY)) or eqn.primitive.name in _LACKING
 
 
 def _is_among_terms(eqn: JaxprEqn) -> bool:
-    return may_be(eqn, Role.COPY | Role.CAST) or eqn.primitive.name in ("add", "div", *_LACKING)
+    name = _compat.primitive_of(eqn)[0]
+    return may_be(eqn, Role.COPY | Role.CAST) or name in ("add", "div", "name", *_LACKING)
 
 
 def _upstream(
@@ -135,6 +142,20 @@ def _stages(graph: Graph, squared: Atom) -> list[Stage]:
     return stages
 
 
+def _is_grouped(graph: Graph, stage: Stage, total: JaxprEqn) -> bool:
+    """Whether an axis was split in two, of which the sum takes the inner one alone."""
+    eqn = graph.source(stage.copies[0]) if stage.copies else None
+    if eqn is None or eqn.primitive.name != "reshape":
+        return False
+    before, after = type_of(eqn.invars[0]).shape, type_of(eqn.outvars[0]).shape
+    summed = total.params["axes"]
+    return any(
+        before == (*after[:axis], after[axis] * after[axis + 1], *after[axis + 2 :])
+        for axis in range(len(after) - 1)
+        if axis not in summed and axis + 1 in summed
+    )
+
+
 def _sources(graph: Graph, eqn: JaxprEqn) -> list[Atom]:
     """The arrays that this may be casting, or subtracting a mean from."""
     if eqn.primitive.name == "add":
@@ -144,6 +165,6 @@ def _sources(graph: Graph, eqn: JaxprEqn) -> list[Atom]:
 
 def is_whole(graph: Graph, atom: Atom, like: Atom) -> bool:
     """Whether it has that array's shape, and not by broadcasting."""
-    eqn = graph.producer(graph.copies(atom)[-1])
+    eqn = graph.source(atom)
     is_broadcast = eqn is not None and eqn.primitive.name == "broadcast_in_dim"
     return bool(type_of(atom).shape == type_of(like).shape) and not is_broadcast

@@ -4,11 +4,13 @@ import dataclasses
 import warnings
 
 import jax
+import numpy as np
 from jax.extend.core import ClosedJaxpr
 
+from jax_deepnorm import _backends
 from jax_deepnorm._backends import Implementation
 from jax_deepnorm._call.unfused import is_unfused
-from jax_deepnorm._fuse import bodies, nnx_state, rewriting, tracing
+from jax_deepnorm._fuse import blocks, bodies, nnx_state, rewriting, tracing, trees
 from jax_deepnorm._fuse.report import DIFFERENTIATED, UNFUSED, Report
 from jax_deepnorm._fuse.tracing import Call
 
@@ -16,6 +18,7 @@ from jax_deepnorm._fuse.tracing import Call
 @dataclasses.dataclass(frozen=True)
 class Fuser:
     implementation: Implementation | None
+    dropout: bool
     _warned: set[str] = dataclasses.field(default_factory=set, compare=False, repr=False)
 
     def run(self, call: Call) -> object:
@@ -24,7 +27,7 @@ class Fuser:
         reports: list[Report] = []
 
         def rewritten(program: ClosedJaxpr) -> list[object]:
-            body, entries = rewriting.rewrite(program, self.implementation)
+            body, entries = self._rewrite(program, call)
             reports.append(Report(entries))
             return bodies.evaluate(body.program if body else program)
 
@@ -34,9 +37,18 @@ class Fuser:
 
     def report(self, call: Call) -> Report:
         program = tracing.program_of(nnx_state.run_on_copies, call.unbound())
-        entries = rewriting.rewrite(program, self.implementation).entries
+        entries = self._rewrite(program, call).entries
         reason = _why_off()
         return Report(entry.left_alone(reason) if reason else entry for entry in entries)
+
+    def _rewrite(self, program: ClosedJaxpr, call: Call) -> rewriting.Rewritten:
+        name = _backends.resolve(self.implementation, np.dtype(np.float32), split_rows=False)
+        wanted = blocks.Wanted(self.dropout, bare_sum=_backends.here(name).takes_the_sum)
+        # Arguments are constants here too, but must count as traced, as they are under `jit`.
+        if scalars := bodies.closed_over(program):
+            given = set(map(id, trees.take_out(call.unbound(), trees.is_leaf)[0]))
+            scalars = {var: value for var, value in scalars.items() if id(value) not in given}
+        return rewriting.rewrite(program, rewriting.Request(self.implementation, wanted), scalars)
 
     def _warn(self, fn: object, found: Report) -> None:
         if any(entry.reason == DIFFERENTIATED for entry in found):

@@ -8,36 +8,17 @@ that no norm was taken from.
 import collections
 import copy
 import itertools
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Self, cast
 
 import jax
 import numpy as np
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from jax_deepnorm._call.checks import KERNEL_DTYPES
-from jax_deepnorm._fuse import primitives
+from jax_deepnorm._fuse import equations, opening, primitives
 from jax_deepnorm._fuse.atoms import Atom, type_of, variables
 from jax_deepnorm._fuse.primitives import Role
-
-
-class _Macro(Primitive):
-    """Evaluating its equation calls a Python function, so no traced program ever holds it."""
-
-    multiple_results = True
-
-    def bind(self, *arrays: object, function: Callable[..., object]) -> object:
-        return function(*arrays)
-
-
-_CALL, _ALIAS = _Macro("call_in_python"), _Macro("alias")
-
-_MOST_IN_A_HELPER = 64  # Equations.
-
-_JIT_PARAMETERS = frozenset(
-    {"jaxpr", "name", "inline", "keep_unused", "ctx_mesh", "compiler_options_kvs"}
-    | {"in_shardings", "out_shardings", "in_layouts", "out_layouts", "donated_invars"}
-)
 
 
 def is_exact_copy(eqn: JaxprEqn) -> bool:
@@ -61,24 +42,18 @@ def _number(value: object, like: Atom) -> np.generic | None:
     return number if number == value else None
 
 
-def calling(
-    function: Callable[..., Sequence[object]],
-    inputs: Sequence[Atom],
-    outputs: Sequence[Var],
-    like: JaxprEqn,
-) -> JaxprEqn:
-    """An equation that calls `function`, with the source line, scope and context of `like`."""
-    return cast(JaxprEqn, like.replace(list(inputs), list(outputs), _CALL, {"function": function}))
-
-
 class Graph:
-    def __init__(self, jaxpr: Jaxpr) -> None:
-        self._outputs = variables(jaxpr.outvars)
-        self._parts = [(eqn, _opened(eqn)) for eqn in jaxpr.eqns]
-        self.equations = _live([each for _, part in self._parts for each in part], self._outputs)
-        self.position = {var: i for i, eqn in enumerate(self.equations) for var in eqn.outvars}
+    def __init__(self, jaxpr: Jaxpr, scalars: Mapping[Var, object]) -> None:
+        """`scalars` has the values of those inputs that are known."""
+        self.outputs = variables(jaxpr.outvars)
+        self._parts = [(eqn, opening.opened(eqn)) for eqn in jaxpr.eqns]
+        flat = [each for _, part in self._parts for each in part]
+        self.equations = equations.live(flat, self.outputs)
+        self.index = {eqn: i for i, eqn in enumerate(self.equations)}
+        self.position = {var: i for eqn, i in self.index.items() for var in eqn.outvars}
         self._readers: dict[Var, list[JaxprEqn]] = collections.defaultdict(list)
-        self._constants: dict[Var, np.generic] = {}
+        numbers = {var: _number(value, like=var) for var, value in scalars.items()}
+        self._constants = {var: number for var, number in numbers.items() if number is not None}
         self._hidden: Container[Var] = ()
         self.donated: set[Var] = set()
         for eqn in self.equations:
@@ -97,25 +72,41 @@ class Graph:
     def readers(self, var: Var) -> Sequence[JaxprEqn]:
         return self._readers.get(var, ())
 
-    def is_output(self, var: Var) -> bool:
-        return var in self._outputs
-
     def hiding(self, results: Container[Var]) -> Self:
         """A view in which nothing is known of where these values come from."""
         view = copy.copy(self)
         view._hidden = results
         return view
 
-    def between(self, inputs: Iterable[Atom], result: Var) -> set[JaxprEqn]:
+    def between(self, inputs: Iterable[Atom], result: Atom) -> set[JaxprEqn]:
         """The equations that make the result from these inputs and from constants."""
-        found, waiting, stops = set(), {result}, variables(inputs)
+        found, waiting, stops = set(), variables([result]), variables(inputs)
         while waiting:
             var = waiting.pop()
-            eqn = None if var in stops or var in self._constants else self.producer(var)
-            if eqn and eqn not in found:
-                found.add(eqn)
+            if var in self.position and var not in stops and var not in self._constants:
+                stops.add(var)
+                found.add(eqn := self.equations[self.position[var]])
                 waiting |= variables(eqn.invars)
         return found
+
+    def only_for(self, last: JaxprEqn, steps: Iterable[JaxprEqn]) -> set[JaxprEqn]:
+        """`last`, and those of the steps that nothing else needs."""
+        found = {last}
+        for eqn in sorted(steps, key=self.index.__getitem__, reverse=True):
+            readers = (reader for var in eqn.outvars for reader in self.readers(var))
+            if self.outputs.isdisjoint(eqn.outvars) and found.issuperset(readers):
+                found.add(eqn)
+        return found
+
+    def making(self, atoms: Iterable[Atom], limit: int) -> list[JaxprEqn] | None:
+        """In order, all that it takes to make these from the inputs, unless that is too much."""
+        found: set[int] = set()
+        waiting = variables(atoms)
+        while waiting and len(found) <= limit:
+            if (index := self.position.get(waiting.pop())) is not None and index not in found:
+                found.add(index)
+                waiting |= variables(self.equations[index].invars)
+        return [self.equations[index] for index in sorted(found)] if len(found) <= limit else None
 
     def copies(self, atom: Atom) -> list[Atom]:
         """The value, the one that it is an exact copy of, and so on."""
@@ -123,6 +114,22 @@ class Graph:
         while (eqn := self.producer(found[-1])) and is_exact_copy(eqn):
             found.append(eqn.invars[0])
         return found
+
+    def source(self, atom: Atom) -> JaxprEqn | None:
+        """What computes the value, before any copies."""
+        return self.producer(self.copies(atom)[-1])
+
+    def scaling(self, atom: Atom) -> tuple[Atom, float] | None:
+        """The array and the factor, if this is an array times or over a constant."""
+        eqn = self.source(atom)
+        if eqn is None or eqn.primitive.name not in ("mul", "div") or not primitives.rule_for(eqn):
+            return None
+        is_product = eqn.primitive.name == "mul"
+        for array, other in (eqn.invars, eqn.invars[::-1]) if is_product else [eqn.invars]:
+            number, is_whole = self.constant(other), type_of(array).shape == type_of(atom).shape
+            if number and np.isfinite(number) and is_whole and isinstance(array, Var):
+                return array, float(number) if is_product else 1 / float(number)
+        return None
 
     def constant(self, atom: Atom) -> np.generic | None:
         """The number that every element has, if that is known."""
@@ -138,75 +145,18 @@ class Graph:
                     if (number := _number(rule.fold(*values), like=var)) is not None:
                         self._constants[var] = number
 
-    def rebuilt(self, new: Mapping[JaxprEqn, JaxprEqn]) -> list[JaxprEqn]:
+    def rebuilt(self, new: Mapping[JaxprEqn, Sequence[JaxprEqn]]) -> list[JaxprEqn]:
         """The program's equations with some replaced, and without those that are then unused."""
-        flat = _live([new.get(eqn, eqn) for eqn in self.equations], self._outputs)
-        kept, read = set(flat), variables(a for eqn in new.values() for a in eqn.invars)
-        dropped = set(self.equations) - kept
-        equations = []
+
+        def replaced(old: Iterable[JaxprEqn]) -> list[JaxprEqn]:
+            return [each for eqn in old for each in new.get(eqn, [eqn])]
+
+        kept = equations.live(replaced(self.equations), self.outputs)
+        dropped = set(self.equations).difference(kept)
+        read = variables(atom for eqn in replaced(new) for atom in eqn.invars)
+        found = []
         for eqn, part in self._parts:
             inner = {var for each in part for var in each.outvars} - set(eqn.outvars)
-            if dropped.isdisjoint(part) and read.isdisjoint(inner):
-                equations.append(eqn)
-            else:
-                equations += [new.get(each, each) for each in part]
-        return _live(equations, self._outputs)
-
-
-def _live(equations: Sequence[JaxprEqn], outputs: set[Var]) -> list[JaxprEqn]:
-    """Those that an output or a side effect needs."""
-    needed, found = set(outputs), []
-    for eqn in reversed(equations):
-        if eqn.effects or not needed.isdisjoint(eqn.outvars):
-            needed |= variables(eqn.invars)
-            found.append(eqn)
-    return found[::-1]
-
-
-def _is_plain_jit(eqn: JaxprEqn) -> bool:
-    """Whether it is a jit with no settings of its own, and no context that its body lacks."""
-    if eqn.primitive.name != "jit" or not primitives.sets_only(eqn.params, _JIT_PARAMETERS):
-        return False
-    params, body = eqn.params, eqn.params["jaxpr"]
-    shardings = *params["in_shardings"], *params["out_shardings"]
-    settings = *params["in_layouts"], *params["out_layouts"], *params["donated_invars"]
-    has_settings = any(isinstance(each, jax.sharding.Sharding) for each in shardings)
-    if has_settings or any(settings) or params["compiler_options_kvs"] or body.consts:
-        return False
-    return all(each.ctx == eqn.ctx for each in body.eqns)
-
-
-def _steps(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
-    """The equations that this runs. Any jit that is not plain is one step."""
-    if _is_plain_jit(eqn):
-        return itertools.chain.from_iterable(map(_steps, eqn.params["jaxpr"].eqns))
-    return iter([eqn])
-
-
-def _opened(eqn: JaxprEqn) -> list[JaxprEqn]:
-    if eqn.primitive.name == "pvary" and len(eqn.outvars) > 1:  # As jax 0.8.1 writes it.
-        return [eqn.replace([a], [b]) for a, b in zip(eqn.invars, eqn.outvars, strict=True)]
-    if eqn.primitive.name == "jit":
-        steps = list(itertools.islice(_steps(eqn), _MOST_IN_A_HELPER + 1))
-        if len(steps) <= _MOST_IN_A_HELPER and all(map(primitives.may_be, steps)):
-            return list(_body_of(eqn))
-    return [eqn]
-
-
-def _body_of(call: JaxprEqn) -> Iterator[JaxprEqn]:
-    """The equations of a jitted function, with new variables, since it may be called again."""
-    body, source = call.params["jaxpr"].jaxpr, call.source_info
-    scope = source.name_stack.extend(f"jit({call.params['name']})")
-    renamed: dict[Var, Atom] = dict(zip(body.invars, call.invars, strict=True))
-
-    def outer(atom: Atom) -> Atom:
-        return atom if isinstance(atom, Literal) else renamed[atom]
-
-    for eqn in body.eqns:
-        outputs = [Var(var.aval) for var in eqn.outvars]
-        place = source.replace(name_stack=scope + eqn.source_info.name_stack)
-        opened = eqn.replace(list(map(outer, eqn.invars)), outputs, source_info=place)
-        renamed.update(zip(eqn.outvars, outputs, strict=True))
-        yield from _opened(opened)
-    for result, var in zip(body.outvars, call.outvars, strict=True):
-        yield call.replace([outer(result)], [var], _ALIAS, {"function": lambda array: [array]})
+            is_untouched = dropped.isdisjoint(part) and read.isdisjoint(inner)
+            found += [eqn] if is_untouched else replaced(part)
+        return equations.live(found, self.outputs)

@@ -19,6 +19,9 @@ from jax_deepnorm._fuse.reading import Reader
 
 NOT_EXACT = "its formula is not exactly a layer norm or an RMS norm"
 READ_ELSEWHERE = "something else reads its statistics"
+GROUP_NORM = "it is a group norm, which the kernels lack"
+TRACED_EPSILON = "its epsilon is traced. Make that a Python number"
+_NOT_LAST = "the axes that it normalises are not the last"
 _OTHER_TYPE = "its result is weakly typed, or is not sharded as its input is"
 
 
@@ -37,6 +40,11 @@ class Match:
     def inputs(self) -> list[Atom]:
         return [self.x, *self.parameters.values()]
 
+    @property
+    def rows_share_parameters(self) -> bool:
+        axes = (axis for each in (self.norm.gamma, self.norm.beta) if each for axis in each.axes)
+        return all(axis is None or axis >= min(self.norm.rstd.features) for axis in axes)
+
 
 class Found(NamedTuple):
     candidate: Candidate
@@ -53,6 +61,9 @@ def find(graph: Graph) -> Iterator[Found]:
         if eqn in taken or not (candidate := candidates.at(graph, eqn)):
             continue
         match, reason = _match(graph, candidate, taken)
+        if candidate.is_grouped and reason in (NOT_EXACT, _NOT_LAST):
+            yield Found(candidate, None, GROUP_NORM)
+            continue
         if match and not reason:
             taken |= graph.between(match.inputs, match.result)
             results.add(match.result)
@@ -87,7 +98,7 @@ def _match(
         return _extended(found.reader, found.match, taken), ""
     readers = (Reader(graph, x, root, width) for stage in stages for x in stage.copies)
     if any(map(_has_traced_epsilon, readers)):
-        return None, "its epsilon is traced. Make that a Python number"
+        return None, TRACED_EPSILON
     return None, candidate.lacking or NOT_EXACT
 
 
@@ -137,7 +148,7 @@ def _first_result(reader: Reader) -> Match | None:
 def _extended(reader: Reader, found: Match, taken: Container[JaxprEqn]) -> Match:
     """Takes in the scale, the shift and the cast that follow, if nothing else reads the steps."""
     graph, var = reader.graph, found.result
-    while len(graph.readers(var)) == 1 and not graph.is_output(var):
+    while len(graph.readers(var)) == 1 and var not in graph.outputs:
         (eqn,) = graph.readers(var)
         if eqn in taken or not _has_rstd(reader, eqn):
             break
@@ -145,7 +156,7 @@ def _extended(reader: Reader, found: Match, taken: Container[JaxprEqn]) -> Match
         longer = _at(reader, var)
         if longer is None and eqn.primitive.name == "dot_general":
             continue  # An einsum's transpose is still to come.
-        if longer is None or _obstacle(reader, longer):
+        if longer is None or longer.norm.factor != found.norm.factor or _obstacle(reader, longer):
             break
         added = {longer.norm.gamma, longer.norm.beta} - {found.norm.gamma, found.norm.beta}
         if any(each and _varies_by_row(each, longer) for each in added):
@@ -168,7 +179,7 @@ def _obstacle(reader: Reader, found: Match) -> str:
     x, rstd = type_of(found.x), found.norm.rstd
     last_axes = range(min(rstd.features), x.ndim)
     if rstd.features != tuple(axis for axis in last_axes if x.shape[axis] != 1):
-        return "the axes that it normalises are not the last"
+        return _NOT_LAST
     limits = np.finfo(np.float32)
     if rstd.epsilon and not float(limits.tiny) <= rstd.epsilon <= float(limits.max):
         return "its epsilon is outside float32's range"
@@ -176,17 +187,17 @@ def _obstacle(reader: Reader, found: Match) -> str:
         return READ_ELSEWHERE
     if reader.graph.donated & variables(found.inputs):
         return "one of its inputs is donated, so the kernel could not read it later"
-    return "" if _keeps_its_type(found) else _OTHER_TYPE
+    is_sharded_alike = type_of(found.result).sharding.spec == x.sharding.spec
+    return "" if is_sharded_alike and has_our_type(found.result, found.inputs) else _OTHER_TYPE
 
 
-def _keeps_its_type(found: Match) -> bool:
-    """Our result is strongly typed, is sharded as x is, and varies wherever an input does."""
-    x, y = type_of(found.x), type_of(found.result)
-    kinds = [_compat.manual_axes(type_of(atom)) for atom in found.inputs]
-    if y.weak_type or any(kind.reduced or kind.unreduced for kind in kinds):
+def has_our_type(result: Var, inputs: Iterable[Atom]) -> bool:
+    """Our results are strongly typed, and under `shard_map` they vary wherever an input does."""
+    kinds = [_compat.manual_axes(type_of(atom)) for atom in inputs]
+    if type_of(result).weak_type or any(kind.reduced or kind.unreduced for kind in kinds):
         return False
     varying = frozenset().union(*(kind.varying for kind in kinds))
-    return bool(y.sharding.spec == x.sharding.spec) and _compat.manual_axes(y).varying == varying
+    return _compat.manual_axes(type_of(result)).varying == varying
 
 
 def _statistics_are_read(reader: Reader, found: Match) -> bool:
@@ -199,7 +210,7 @@ def _statistics_are_read(reader: Reader, found: Match) -> bool:
                 steps.add(var)
                 waiting.append(var)
     return any(
-        graph.is_output(var) or any(steps.isdisjoint(eqn.outvars) for eqn in graph.readers(var))
+        var in graph.outputs or any(steps.isdisjoint(eqn.outvars) for eqn in graph.readers(var))
         for var in steps - {found.result}
     )
 

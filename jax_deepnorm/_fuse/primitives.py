@@ -1,4 +1,4 @@
-"""All that `fuse` knows of each primitive that a norm can be written with. Each has one entry.
+"""All that `fuse` knows of each primitive that a block can be written with. Each has one entry.
 
 A rule may always give up. Its result then counts as an array of which nothing is known, which is
 never wrong. So each rule states only the cases in which it is exact.
@@ -7,6 +7,7 @@ never wrong. So each rule states only the cases in which it is exact.
 import dataclasses
 import enum
 import math
+import os
 from collections.abc import Callable, Collection, Mapping
 from fractions import Fraction
 
@@ -14,8 +15,9 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn
 
+from jax_deepnorm import _compat
 from jax_deepnorm._fuse import algebra
-from jax_deepnorm._fuse.algebra import ONE, Polynomial
+from jax_deepnorm._fuse.algebra import ONE, Kind, Polynomial
 from jax_deepnorm._fuse.atoms import type_of
 
 
@@ -32,6 +34,9 @@ class Role(enum.Flag):
     ROOT = enum.auto()
     SCALE = enum.auto()  # It multiplies or divides one array by another.
     OTHER = enum.auto()
+    # These two are never in a norm itself, but may make its scale or a dropout's key.
+    PART = enum.auto()  # It returns a part of its operand.
+    KEY = enum.auto()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,19 +55,28 @@ def sets_only(parameters: Mapping[str, object], known: Collection[str]) -> bool:
 
 
 def rule_for(eqn: JaxprEqn) -> Rule | None:
-    rule = _RULES.get(eqn.primitive.name)
-    return rule if rule and sets_only(eqn.params, rule.parameters) else None
+    name, parameters = _compat.primitive_of(eqn)
+    rule = _RULES.get(name)
+    return rule if rule and sets_only(parameters, rule.parameters) else None
 
 
 def may_be(eqn: JaxprEqn, role: Role = ~Role.UNKNOWN) -> bool:
     """By its primitive alone, which is enough to say where to look."""
-    rule = _RULES.get(eqn.primitive.name)
+    rule = _RULES.get(_compat.primitive_of(eqn)[0])
     return bool(rule and rule.role & role)
 
 
 def is_plain(eqn: JaxprEqn, role: Role) -> bool:
     """It has that role, and no parameter that its rule does not know."""
     return may_be(eqn, role) and rule_for(eqn) is not None
+
+
+def is_bernoulli(eqn: JaxprEqn) -> bool:
+    """Whether it is all of `jax.random.bernoulli`. Its operands are then the key and p."""
+    if eqn.primitive.name != "jit" or eqn.params["name"] != "_bernoulli" or len(eqn.invars) != 2:
+        return False
+    place = eqn.params["jaxpr"].jaxpr.debug_info.func_src_info
+    return f"_bernoulli at {os.path.dirname(jax.__file__)}{os.sep}" in place
 
 
 def _same(value: object) -> object:
@@ -142,6 +156,13 @@ def _clamped(_: JaxprEqn, a: Polynomial, b: Polynomial) -> Polynomial | None:
     return None
 
 
+def _named(_: JaxprEqn, a: Polynomial) -> Polynomial | None:
+    """Only a name inside the statistics may be dropped. The kernels keep less than any of those."""
+    kinds = algebra.kinds(a)
+    is_squared = any(factor.kind is Kind.X and power == 2 for term in a for factor, power in term)
+    return a if is_squared or (kinds and kinds <= algebra.STATISTICS) else None
+
+
 def _number(polynomial: Polynomial) -> Fraction | None:
     return polynomial.get(ONE, Fraction(0)) if polynomial.keys() <= {ONE} else None
 
@@ -151,7 +172,7 @@ def _selected(which: np.generic, *cases: object) -> object:
 
 
 _RULES: Mapping[str, Rule] = {
-    "alias": Rule(Role.COPY, _unchanged, _same, ["function"]),  # Of `graph.py`.
+    "alias": Rule(Role.COPY, _unchanged, _same, ["function"]),  # Of `equations.py`.
     "copy": Rule(Role.COPY, _unchanged, _same),
     "pvary": Rule(Role.COPY, _unchanged, _same, ["axes"]),  # It changes a type under `shard_map`.
     "convert_element_type": Rule(
@@ -166,9 +187,9 @@ _RULES: Mapping[str, Rule] = {
     "reduce_sum": Rule(Role.SUM, _summed, parameters=["axes", "out_sharding"]),
     "add": Rule(Role.ADD, lambda _, a, b: algebra.plus(a, b), np.add),
     "sub": Rule(Role.ADD, lambda _, a, b: algebra.minus(a, b), np.subtract),
-    "neg": Rule(Role.OTHER, lambda _, a: algebra.minus({}, a)),
+    "neg": Rule(Role.OTHER, lambda _, a: algebra.minus({}, a), np.negative),
     "mul": Rule(Role.SCALE | Role.SQUARE, lambda _, a, b: algebra.times(a, b), np.multiply),
-    "div": Rule(Role.SCALE, _quotient),
+    "div": Rule(Role.SCALE, _quotient, np.divide),
     "dot_general": Rule(
         Role.SCALE,
         _outer_product,
@@ -176,11 +197,16 @@ _RULES: Mapping[str, Rule] = {
     ),
     "square": Rule(Role.SQUARE, lambda _, a: _power(a, 2)),
     "integer_pow": Rule(Role.SQUARE, lambda e, a: _power(a, e.params["y"]), parameters=["y"]),
-    "pow": Rule(Role.SQUARE | Role.ROOT, lambda _, a, b: _power(a, _number(b))),
-    "sqrt": Rule(Role.ROOT, lambda _, a: _power(a, 0.5)),
+    "pow": Rule(Role.SQUARE | Role.ROOT, lambda _, a, b: _power(a, _number(b)), np.power),
+    "sqrt": Rule(Role.ROOT, lambda _, a: _power(a, 0.5), np.sqrt),
     "rsqrt": Rule(Role.ROOT, lambda _, a: _power(a, -0.5)),
     "max": Rule(Role.OTHER, _clamped),
+    "name": Rule(Role.OTHER, _named, parameters=["name"]),
+    "stop_gradient": Rule(Role.OTHER, fold=_same),
     # `jnp.var` selects on a constant, which `Reader` follows.
     "gt": Rule(Role.OTHER, fold=np.greater),
     "select_n": Rule(Role.OTHER, fold=_selected),
+    **dict.fromkeys(["slice", "split", "unstack"], Rule(Role.PART)),
+    **dict.fromkeys(["random_seed", "random_split", "random_fold_in"], Rule(Role.KEY)),
+    **dict.fromkeys(["random_wrap", "random_unwrap"], Rule(Role.KEY)),
 }

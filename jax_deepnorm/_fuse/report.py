@@ -3,7 +3,10 @@
 import collections
 import dataclasses
 import os
+import re
 from typing import Self
+
+from jax_deepnorm import _backends
 
 UNFUSED = "unfused() is in force"
 DIFFERENTIATED = "it is already differentiated. Fuse first: grad(fuse(f))"
@@ -12,9 +15,13 @@ DIFFERENTIATED = "it is already differentiated. Fuse first: grad(fuse(f))"
 @dataclasses.dataclass(frozen=True)
 class Entry:
     source: str  # The file, the line and the function.
-    kind: str  # "layer norm", "RMS norm", or "norm" for a formula that is neither.
+    kind: str  # Such as "RMS norm". It is "norm" for a formula that has no name.
     x: str  # Its dtype and shape.
     reason: str = ""  # Why it was left alone.
+    name: str = ""  # Its name scope.
+    parts: tuple[str, ...] = ()  # Any of "sum", "bias" and "dropout".
+    own_mask: str = ""  # Why the dropout before it was not taken in.
+    implementation: str | None = None
     was_ours: bool = False
 
     @property
@@ -22,7 +29,9 @@ class Entry:
         return not self.reason
 
     def left_alone(self, reason: str) -> Self:
-        return self if self.was_ours or self.reason else dataclasses.replace(self, reason=reason)
+        if self.was_ours or self.reason:
+            return self
+        return dataclasses.replace(self, reason=reason, parts=(), own_mask="")
 
 
 class Report(tuple[Entry, ...]):
@@ -31,13 +40,33 @@ class Report(tuple[Entry, ...]):
     def __repr__(self) -> str:
         if not self:
             return "No layer norm or RMS norm was found."
-        rows = [("Count", "Norm", "Input", "Source", "Result")]
-        for entry, count in collections.Counter(self).items():
-            result = "already ours" if entry.was_ours else "fused"
-            if entry.reason:
-                result = f"left alone: {entry.reason}"
-            rows.append((str(count), entry.kind, entry.x, os.path.basename(entry.source), result))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        groups = collections.defaultdict(list)
+        for entry in self:
+            groups[dataclasses.replace(entry, name=re.sub(r"\d+", "*", entry.name))].append(entry)
+        rows = [["Count", "Name", "Norm", "Input", "Source", "Backend", "Result"]]
+        for entry, members in groups.items():
+            name, source = _pattern([each.name for each in members]), os.path.basename(entry.source)
+            backend = _backends.here(entry.implementation).name if entry.fused else ""
+            rows.append(
+                [str(len(members)), name, entry.kind, entry.x, source, backend, _result(entry)]
+            )
+        columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
+        padded = ([cell.ljust(max(map(len, column))) for cell in column] for column in columns)
+        lines = ("  ".join(row).rstrip() for row in zip(*padded, strict=True))
         fused = sum(entry.fused for entry in self)
         return "\n".join([f"Norms fused: {fused} of {len(self)}", *lines])
+
+
+def _pattern(names: list[str]) -> str:
+    """The names differ only in their numbers. It has a * for each number that does differ."""
+    pieces = zip(*(re.split(r"(\d+)", name) for name in names), strict=False)
+    return "".join(each[0] if len(set(each)) == 1 else "*" for each in pieces)
+
+
+def _result(entry: Entry) -> str:
+    if entry.reason:
+        return f"left alone: {entry.reason}"
+    result = "already ours" if entry.was_ours else "fused"
+    if entry.parts:
+        result += f", with {' + '.join(entry.parts)}"
+    return f"{result}. A dropout keeps its own mask: {entry.own_mask}" if entry.own_mask else result

@@ -17,6 +17,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
+from jax_deepnorm._call import checks
 from jax_deepnorm._call.checks import KERNEL_DTYPES
 from jax_deepnorm._call.norm import call_replacement
 from jax_deepnorm._call.unfused import is_unfused
@@ -143,11 +144,12 @@ def normalise(
     if dtype is None:
         dtype = jnp.result_type(x, *given)
     function = functools.partial(
-        call_replacement, norm=norm, epsilon=epsilon, feature_ndim=feature_ndim
+        call_replacement, norm=norm, epsilon=epsilon, feature_ndim=feature_ndim, implementation=None
     )
     if all(each.dtype in KERNEL_DTYPES for each in given):
-        return function(x, dict(zip(("gamma", "beta"), parameters, strict=False)), dtype=dtype)
+        named = dict(zip(("gamma", "beta"), parameters, strict=False))
+        return function(checks.given(x=x, **named), dtype=dtype)["y"]
     # A linen layer is handed whatever a checkpoint holds: integers, float64 or complex numbers.
-    y, (scale, bias) = function(x, {}, dtype=jnp.float32), parameters
+    y, (scale, bias) = function(checks.arrays(x=x), dtype=jnp.float32)["y"], parameters
     y = y if scale is None else y * scale
     return (y if bias is None else y + bias).astype(dtype)

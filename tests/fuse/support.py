@@ -1,14 +1,16 @@
 """Holds `fuse(f)` to `f`."""
 
 import warnings
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_deepnorm import fuse
+from jax_deepnorm import dropout_mask, fuse
 from tests.support import harness, oracle
 
+RATE = 0.3  # No dtype holds 0.7 exactly.
 EPSILON = 0.1  # So large that a misplaced one shows.
 
 
@@ -39,15 +41,51 @@ def assert_same(function, *arrays, implementation="cpu", kernels=harness.BOTH, b
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "jax_deepnorm.fuse changed nothing")
         results = harness.run(implementation, with_gradients(fused), *arrays, kernels=kernels)
-    is_narrow = any(array.dtype.itemsize == 2 for array in jax.tree.leaves((arrays, results)))
     references = harness.jit(with_gradients(function))(*arrays)
-    harness.assert_close(results, references, bound or (2e-2 if is_narrow else 2e-5))
+    harness.assert_close(results, references, bound or _bound(arrays, results))
 
 
 def assert_fused(function, *arrays, count=1, **options):
     found = fuse(function).report(*arrays)
     assert [entry.fused for entry in found] == [True] * count, found
     assert_same(function, *arrays, **options)
+
+
+def with_our_masks(function, rate=RATE):
+    """The oracle for `dropout=True`: the same model, with `dropout_mask` for `bernoulli`."""
+
+    def draw(key, p, shape, **_):
+        return dropout_mask(key, rate, tuple(shape))
+
+    def patched(*arrays):
+        with mock.patch.object(jax.random, "bernoulli", draw):
+            return function(*arrays)
+
+    return patched
+
+
+def assert_block(make, *arrays, parts, implementation="cpu", kernels=harness.BOTH, bound=None):
+    """`make()` gives the model afresh, so that JAX cannot reuse a trace that has the other mask.
+
+    `parts` has a string for each norm. If any has "dropout", all of the model's masks must change.
+    """
+    fused = fuse(make(), implementation=implementation, dropout=True)
+    found = fused.report(*arrays)
+    assert [" ".join(entry.parts) for entry in found if entry.fused] == parts, found
+    results = harness.run(implementation, with_gradients(fused), *arrays, kernels=kernels)
+    expected = with_our_masks(make()) if "dropout" in str(parts) else make()
+    references = harness.jit(with_gradients(expected))(*arrays)
+    harness.assert_close(results, references, bound or _bound(arrays, results))
+    assert jax.tree.map(jax.typeof, results) == jax.tree.map(jax.typeof, references)
+    return found
+
+
+def _bound(*arrays):
+    return 2e-2 if any(array.dtype.itemsize == 2 for array in jax.tree.leaves(arrays)) else 2e-5
+
+
+def dropout(x, key, rate=RATE):
+    return jnp.where(jax.random.bernoulli(key, 1 - rate, x.shape), x / (1 - rate), 0)
 
 
 def steps(function, *arrays):

@@ -332,18 +332,24 @@ def test_it_keeps_no_array_alive():
 
 def test_the_report():
     def model(x):
-        for _ in range(3):
-            x = rms_norm(x)
-        return jax_deepnorm.layer_norm(x), layer_norm(x, epsilon=x[0, 0, 0])
+        for number in range(3):
+            with jax.named_scope(f"layer_{number}"):
+                x = jax.vmap(jax.jit(jax.named_scope("norm_0")(rms_norm)))(x)
+        y = jax_deepnorm.deep_norm(x, x, alpha=2, implementation="xla")
+        return y, layer_norm(x, epsilon=x[0, 0, 0])
 
     with jax.transfer_guard("disallow"):  # Nothing is run.
         found = fuse(model).report(jax.ShapeDtypeStruct(X.shape, X.dtype))
     assert [entry.fused for entry in found] == [True] * 4 + [False]
-    assert found[0].reason == "" and re.search(r"support\.py:\d+.*rms_norm", found[0].source)
+    assert (found[1].name, found[1].reason, found[1].parts) == ("layer_1/norm_0", "", ())
+    assert re.search(r"test_programs\.py:\d+.*model", found[0].source)
     count, _, rms, ours, traced = str(found).splitlines()
     assert count == "Norms fused: 4 of 5"
-    assert re.fullmatch(r"3 +RMS norm +float32\[4,4,4\] +support\.py:\d+.* fused", rms)
-    assert ours.endswith("already ours") and "left alone: its epsilon is traced" in traced
+    assert re.fullmatch(
+        r"3 +layer_\*/norm_0 +RMS norm +float32\[4,4,4\] +\w+\.py:.* cpu +fused", rms
+    )
+    assert re.search("xla +already ours, with sum$", ours)
+    assert "left alone: its epsilon is traced" in traced
 
 
 def test_one_warning_if_nothing_is_fused():

@@ -2,6 +2,7 @@
 
 import inspect
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -217,7 +218,14 @@ NEAR_MISSES = {
     "a negative epsilon": (lambda x: scaled_by(x + 3, last((x + 3) ** 2) - 0.2), INEXACT),
     "quantised": (lambda x: scaled_by(x, quantised(last(x * x))), INEXACT),
     "stop_gradient": (lambda x: scaled_by(x, lax.stop_gradient(last(x * x))), "stop_gradient"),
-    "a name": (lambda x: scaled_by(x, checkpoint_name(last(x * x), "it")), "checkpoint_name"),
+    "Flax's group norm": (
+        lambda x: nn.GroupNorm(2, use_bias=False, use_scale=False).apply({}, x),
+        "group norm",
+    ),
+    "a group norm by hand": (
+        lambda x: jax.nn.standardize(x.reshape(6, 6, 2, 3), (1, 3)).reshape(x.shape),
+        "group norm, which the kernels lack",
+    ),
     "a mask": (lambda x: scaled_by(x, (x * x).mean(-1, keepdims=True, where=MASK)), "mask"),
     "other axes": (lambda x: scaled_by(x, (x * x).mean(1, keepdims=True)), "not the last"),
     "a traced epsilon": (lambda x: layer_norm(x, epsilon=abs(x[0, 0, 0])), "epsilon is traced"),
@@ -251,6 +259,55 @@ def test_a_parameter_that_its_rule_does_not_know_stops_a_match(primitive, parame
 
     assert fuse(function).report(inputs()[0])[0].fused
     assert not fuse(lambda x: function(x, **parameters)).report(inputs()[0])[0].fused
+
+
+def test_names_inside_the_statistics_are_dropped_and_no_others():
+    def function(x, w, b):
+        x = checkpoint_name(2 * x, "x")
+        mu, square = (checkpoint_name(last(each), "statistic") for each in (x, x * x))
+        return checkpoint_name((x - mu) * lax.rsqrt(square - mu**2 + EPSILON), "n") * w + b
+
+    assert_fused(function, *inputs())
+    assert steps(function, *inputs())[2] == "deep_norm_fwd"
+    assert len(steps(function, *inputs())) == 6  # Both names are there, with the scale and shift.
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        pytest.param(lambda f: f, id="plain"),
+        pytest.param(jax.jit, id="jit"),
+        pytest.param(jax.checkpoint, id="checkpoint"),
+        pytest.param(lambda f: lambda x: lax.map(jax.checkpoint(f), x), id="scan"),
+    ],
+)
+def test_an_epsilon_that_is_a_concrete_array_is_static(wrap):
+    epsilon = jnp.float32(EPSILON)
+    assert_fused(wrap(lambda x: layer_norm(x, epsilon=epsilon)), inputs()[0])
+
+
+def test_an_epsilon_that_is_an_argument_or_a_carry_is_not():
+    def in_a_loop(x):
+        def step(epsilon, row):
+            return 2 * epsilon, layer_norm(row, epsilon=epsilon)
+
+        return lax.scan(step, EPSILON, x)[1]
+
+    x = inputs()[0]
+    assert "traced" in fuse(layer_norm).report(x, epsilon=jnp.float32(EPSILON))[0].reason
+    assert "traced" in fuse(in_a_loop).report(x)[0].reason
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        pytest.param(lambda x, w, b: fast_variance(x, jnp.full(6, 3.0), b), id="a constant scale"),
+        pytest.param(lambda x, w, b: -2 * x / jnp.sqrt(last(x * x) + EPSILON) * w, id="and gamma"),
+    ],
+)
+def test_a_number_that_scales_the_norm_before_it_is_whole(function):
+    assert steps(function, *inputs()) == ["deep_norm_fwd"]
+    assert_fused(function, *inputs())
 
 
 def test_float64_is_left_alone_and_float32_beside_it_is_not():

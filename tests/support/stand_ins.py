@@ -49,6 +49,15 @@ class FakeCann:
         assert library.aclInit(None) == library.aclrtSetDevice(0) == 0
         assert library.aclrtSetDeviceSatMode(0) == 0
 
+    def received(self, operator, argument):
+        """The numbers that one of DeepNorm's operators got when it last ran."""
+        read = functools.partial(
+            self.library.fake_cann_received, operator.encode(), argument.encode()
+        )
+        values = (ctypes.c_double * read(None))()
+        read(values)
+        return list(values)
+
     def violations(self):
         return self.library.fake_cann_violations().decode()
 

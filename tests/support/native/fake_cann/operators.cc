@@ -197,6 +197,7 @@ int aclnnDeepNormGetWorkspaceSize(const Tensor* x, const Tensor* gx, const Tenso
     const Values xs = Read(x), scale = Read(gamma), shift = Read(beta);
     const size_t rows = Count(mean), d = scale.size();
     Values h = Read(gx), means(rows), rstds(rows);
+    Global().received["aclnnDeepNorm"] = {{"x", xs}, {"gx", h}, {"alpha", {alpha}}};
     for (size_t r = 0; r < rows; ++r) {
       double* row = &h[r * d];
       double squares = 0;
@@ -235,6 +236,7 @@ int aclnnDeepNormGradGetWorkspaceSize(const Tensor* dy, const Tensor* x, const T
     const Values means = Read(mean), rstds = Read(rstd);
     const size_t rows = means.size(), d = scale.size();
     Values c = Read(gx), dh(c.size()), dbetas(d), dgammas(d);
+    Global().received["aclnnDeepNormGrad"] = {{"x", xs}, {"gx", c}, {"alpha", {alpha}}};
     for (size_t r = 0; r < rows; ++r) {
       const double s = rstds[r];
       double dvar = 0, dmean = 0;

@@ -1,6 +1,7 @@
 // libacl_rt.so and libnnopbase.so, and the fake_cann_* controls that the tests use.
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -367,6 +368,14 @@ int aclDestroyAclOpExecutor(Executor* executor) {
 void fake_cann_fail(const char* name, int64_t skip, int64_t times) {
   const std::lock_guard lock(Global().mutex);
   Global().faults[name] = {skip, times};
+}
+
+// Returns how many numbers there are. It copies them too, unless `to` is null.
+int fake_cann_received(const char* function, const char* argument, double* to) {
+  const std::lock_guard lock(Global().mutex);
+  const std::vector<double>& values = Global().received[function][argument];
+  if (to) std::copy(values.begin(), values.end(), to);
+  return static_cast<int>(values.size());
 }
 
 int64_t fake_cann_count(const char* name) {

@@ -69,6 +69,8 @@ struct State {
   std::string soc, unwritten;
   bool set_to_saturate[2] = {};  // For each device.
   bool running_stream_saturates = false;
+  // The arguments of each operator's last run, by their names.
+  std::map<std::string, std::map<std::string, std::vector<double>>> received;
   Context defaults[2] = {{0}, {1}};
   // These never shrink, so that a stale handle cannot come to mean a new object.
   std::deque<Context> contexts;
