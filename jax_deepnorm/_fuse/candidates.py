@@ -55,7 +55,7 @@ def at(graph: Graph, root: JaxprEqn) -> Candidate | None:
         terms = list(_upstream(graph, total, _is_among_terms))
         square = next((eqn for eqn in terms if may_be(eqn, Role.SQUARE)), None)
         summed = total.invars[0]
-        if square and _scales_an_array_like(graph, root, summed):
+        if square and (_scales_an_array_like(graph, root, summed) or _is_saved(graph, root)):
             width = math.prod(type_of(summed).shape[axis] for axis in total.params["axes"])
             steps = [*statistics, *terms]
             lacking = [_LACKING[eqn.primitive.name] for eqn in steps if _is_lacking(graph, eqn)]
@@ -119,6 +119,15 @@ def _scales_an_array_like(graph: Graph, root: JaxprEqn, like: Atom) -> bool:
 
     scalings = (eqn for eqn in walk(root, readers) if may_be(eqn, Role.SCALE))
     return any(_is_as_large(eqn.outvars[0], like) for eqn in scalings)
+
+
+def is_differentiated(eqn: JaxprEqn) -> bool:
+    return "jvp(" in str(eqn.source_info.name_stack)
+
+
+def _is_saved(graph: Graph, root: JaxprEqn) -> bool:
+    """For a backward pass, which may then be the only one to scale anything by it."""
+    return root.outvars[0] in graph.outputs and is_differentiated(root)
 
 
 def _is_as_large(atom: Atom, like: Atom) -> bool:

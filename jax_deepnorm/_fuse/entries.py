@@ -9,7 +9,7 @@ from jax.extend.core import JaxprEqn
 
 from jax_deepnorm import _backends
 from jax_deepnorm._call import unfused
-from jax_deepnorm._fuse import matching
+from jax_deepnorm._fuse import candidates, matching
 from jax_deepnorm._fuse.atoms import Atom, type_of
 from jax_deepnorm._fuse.blocks import Widened
 from jax_deepnorm._fuse.report import DIFFERENTIATED, UNFUSED, Entry
@@ -59,7 +59,7 @@ def seen_from(eqn: JaxprEqn, entry: Entry) -> Entry:
         return entry.left_alone(UNFUSED)
     # A gradient reads a norm's statistics, and may have no use for its last steps.
     is_taken_apart = entry.reason in (matching.READ_ELSEWHERE, matching.NOT_EXACT)
-    if is_taken_apart and "jvp(" in str(eqn.source_info.name_stack):
+    if is_taken_apart and candidates.is_differentiated(eqn):
         return dataclasses.replace(entry, reason=DIFFERENTIATED)
     return entry
 

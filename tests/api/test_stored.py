@@ -13,6 +13,7 @@ import pytest
 import jax_deepnorm
 from jax_deepnorm.equinox import DeepNorm as EquinoxDeepNorm
 from jax_deepnorm.keras import DeepNorm as KerasDeepNorm
+from tests.fuse.support import dropout, layer_norm, rms_norm, with_our_masks
 from tests.support import forms, harness, oracle, stand_ins
 from tests.support.fixtures import FIXTURES, fixture
 from tests.support.harness import SAVES, with_vjp
@@ -99,6 +100,23 @@ def test_exports_with_no_branch_and_a_narrow_y(stored, name, monkeypatch):
     oracle.assert_case_within(layer, alone, dy)
     oracle.assert_case_within(rms, alone, dy, **forms.RMS)
     oracle.assert_case_within(whole, case, narrow)
+
+
+def test_an_export_of_a_fused_gradient(stored):
+    """It has a layer norm and a pre-norm block, whose rows may overflow; for any batch."""
+
+    def loss(x, gamma, beta, key):
+        h = x + dropout(jax.numpy.sin(x) + beta, key)
+        y = layer_norm(x, gamma, beta) + rms_norm(h, gamma)
+        return (y * y).sum(), y
+
+    case = oracle.inputs((5, 24))
+    case.x[-1] = np.resize([1e30, -1e30], 24)
+    arrays = case.x, case.gamma, case.beta, np.uint32([1, 2])
+    expected = jax.grad(with_our_masks(loss), (0, 1, 2), has_aux=True)(*map(jax.device_put, arrays))
+    (dx, *rest), y = harness.run("cpu", stored("cpu_fused").call, *arrays)
+    harness.assert_close((dx[:-1], rest, y), (expected[0][0][:-1], [*expected[0][1:]], expected[1]))
+    assert not dx[-1].any()
 
 
 @pytest.mark.parametrize("framework", ["linen", "nnx"])

@@ -19,6 +19,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_deepnorm
 from jax_deepnorm import fuse
+from jax_deepnorm._compat import primitive_of
 from tests.fuse.support import assert_fused, inputs, layer_norm, rms_norm, with_gradients
 from tests.support import harness, meshes
 
@@ -118,7 +119,7 @@ def test_names_scopes_policies_and_shardings_stay():
     assert re.search(r"(?s)deep_norm_fwd.*my_norm.*sharding_constraint.*kept.*my_activation", text)
     (call,) = jax.make_jaxpr(fuse(my_layer))(X).eqns
     (remat,) = call.params["jaxpr"].eqns
-    assert call.params["name"] == "my_layer" and remat.params["policy"] is policy
+    assert call.params["name"] == "my_layer" and primitive_of(remat)[1]["policy"] is policy
     assert fuse(my_layer)(X).sharding == sharding
 
 

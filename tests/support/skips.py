@@ -14,6 +14,7 @@ EXPECTED = (
     "JAX_REMAT3 does not see the names in a JVP rule",
     "JAX cannot batch the sum of a shared parameter's gradient",
     "JAX's own gradients of reduced arrays are wrong",
+    "this JAX lacks that parameter",
     "newer versions give the gradient",
     "needs an x86-64 build",
     "this processor lacks that instruction set",
