@@ -57,7 +57,7 @@ def _of_transformers(model: object, norms: int) -> Model:
     return Model(model.params, apply, norms)
 
 
-_SIZES = {
+SIZES = {
     "vocab_size": VOCABULARY,
     "hidden_size": WIDTH,
     "num_hidden_layers": LAYERS,
@@ -67,14 +67,14 @@ _SIZES = {
 
 
 def bert(dtype: str) -> Model:
-    config = transformers.BertConfig(**_SIZES, intermediate_size=4 * WIDTH)
+    config = transformers.BertConfig(**SIZES, intermediate_size=4 * WIDTH)
     return _of_transformers(
         transformers.FlaxBertModel(config, dtype=jnp.dtype(dtype)), 2 * LAYERS + 1
     )
 
 
 def llama(dtype: str) -> Model:
-    config = transformers.LlamaConfig(**_SIZES, intermediate_size=3 * WIDTH)
+    config = transformers.LlamaConfig(**SIZES, intermediate_size=3 * WIDTH)
     return _of_transformers(
         transformers.FlaxLlamaModel(config, dtype=jnp.dtype(dtype)), 2 * LAYERS + 1
     )
@@ -116,7 +116,7 @@ def haiku(dtype: str) -> Model:
     return Model(model.init(jax.random.key(0), jnp.zeros((1, 1), int)), apply, 2 * LAYERS + 1)
 
 
-class _NnxLayer(nnx.Module):
+class NnxLayer(nnx.Module):
     def __init__(self, dtype: str, rngs: nnx.Rngs) -> None:
         settings = {"dtype": dtype, "rngs": rngs}
         self.first, self.second = (nnx.LayerNorm(WIDTH, **settings) for _ in range(2))
@@ -133,10 +133,10 @@ class _NnxLayer(nnx.Module):
 class NnxModel(nnx.Module):
     """Post-norm, with dropout."""
 
-    def __init__(self, dtype: str) -> None:
+    def __init__(self, dtype: str, layer: type[nnx.Module] = NnxLayer) -> None:
         rngs = nnx.Rngs(0)
         self.embed = nnx.Embed(VOCABULARY, WIDTH, dtype=dtype, rngs=rngs)
-        self.layers = nnx.List(_NnxLayer(dtype, rngs) for _ in range(LAYERS))
+        self.layers = nnx.List(layer(dtype, rngs) for _ in range(LAYERS))
 
     def __call__(self, tokens: Array, wrap: Wrap = unwrapped) -> Array:
         return functools.reduce(lambda h, layer: layer(h, wrap), self.layers, self.embed(tokens))
@@ -151,7 +151,8 @@ def of_nnx(dtype: str) -> Model:
     return Model(params, apply, 2 * LAYERS)
 
 
-def equinox(dtype: str) -> Model:
+def equinox_layers(dtype: str) -> tuple[Array, list[tuple[eqx.Module, ...]]]:
+    """The embedding, and each layer's parts."""
     keys = iter(jax.random.split(jax.random.key(0), 2 * LAYERS + 1))
     layers = [
         (
@@ -162,8 +163,11 @@ def equinox(dtype: str) -> Model:
         )
         for _ in range(LAYERS)
     ]
-    embedding = jax.random.normal(next(keys), (VOCABULARY, WIDTH), dtype)
-    params, static = eqx.partition((embedding, layers), eqx.is_array)
+    return jax.random.normal(next(keys), (VOCABULARY, WIDTH), dtype), layers
+
+
+def equinox(dtype: str) -> Model:
+    params, static = eqx.partition(equinox_layers(dtype), eqx.is_array)
 
     def apply(params: object, tokens: Array, wrap: Wrap) -> Array:
         embedding, layers = eqx.combine(params, static)

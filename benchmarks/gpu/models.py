@@ -41,8 +41,12 @@ FORMS = {
     "pre-rms": {"alpha": 1, "norm": "rms", "use_bias": False, "return_sum": True},
     "pre-layer": {"alpha": 1, "return_sum": True},
 }
-# Pre-norm models that keep Flax's norms and are wrapped in `fuse`, which leaves their sums to XLA.
-FUSED = {"LayerNorm": {"alpha": 1}, "RMSNorm": {"alpha": 1, "norm": "rms"}}
+# Models that keep Flax's norms and are wrapped in `fuse`. It takes in their sums only with dropout.
+FUSED = {
+    "LayerNorm": {"alpha": 1},
+    "RMSNorm": {"alpha": 1, "norm": "rms"},
+    "post-LayerNorm": {"alpha": ALPHA},
+}
 # DiT's, whose scale, shift and gate differ for each example.
 ADA_LN = "adaLN"
 EVERY_FORM = (*FORMS, *FUSED, ADA_LN)
@@ -159,7 +163,7 @@ class Case:
             return self.model(norm).apply(variables, x, rngs={"dropout": key})
 
         if self.form in FUSED and norm in OURS:
-            output = fuse(output, **OURS[norm])
+            output = fuse(output, **OURS[norm], dropout=self.mode == DROPOUT)
 
         def loss(variables: Variables, x: Array, key: Array) -> Array:
             return jnp.square(jnp.asarray(output(variables, x, key), jnp.float32)).sum()
@@ -190,7 +194,7 @@ class Table(NamedTuple):
 def _has_mode(form: str, mode: str) -> bool:
     if mode == BIAS:  # In other forms, it would show nothing new.
         return form == "layer"
-    return mode != DROPOUT or form in FORMS
+    return mode != DROPOUT or form != ADA_LN
 
 
 def _has_norm(form: str, mode: str, norm: str) -> bool:

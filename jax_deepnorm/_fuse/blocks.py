@@ -28,13 +28,17 @@ class Block:
     alpha: float = 1.0
     bias: Atom | None = None
     dropout: Dropout | None = None
-    returns_sum: bool = False
     # Something reads the sum before the norm has ended, so the call must take the sum's place.
     comes_early: bool = False
 
     @property
     def total(self) -> Var:
         return self.add.outvars[0]
+
+    @property
+    def returns_sum(self) -> bool:
+        """Even if nothing reads it. The backward then keeps that one array, and not x and gx."""
+        return self.dropout is not None
 
     @property
     def inputs(self) -> dict[str, Atom]:
@@ -98,66 +102,79 @@ def _when(graph: Graph, atom: Atom) -> int:
 
 def _bare(graph: Graph, match: Match, add: JaxprEqn) -> Block | None:
     """The stream is the term that has a factor, or else the older one."""
-
-    def rank(term: Atom) -> tuple[bool, int]:
-        return not graph.scaling(term), _when(graph, term)
-
-    stream, branch = sorted(add.invars, key=rank)
-    block = _completed(graph, match, Block(add, stream, branch))
-    return block if not block.returns_sum and _fits(graph, match, block) else None
+    if _other_readers(graph, match, add) or add.outvars[0] in graph.outputs:
+        return None  # jnp would have to make the sum in any case.
+    term, branch = sorted(add.invars, key=lambda t: (not graph.scaling(t), _when(graph, t)))
+    stream, alpha = graph.scaling(term) or (term, 1.0)
+    block = Block(add, graph.copies(stream)[-1], graph.copies(branch)[-1], alpha)
+    return block if _fits(graph, match, block) else None
 
 
 def _with_dropout(graph: Graph, match: Match, add: JaxprEqn | None, keys: Keys) -> Block | None:
     """Raises Declined if a dropout is there, but cannot be taken in."""
-    refusal = None
+    refusals = []
     # If both terms have one, the later is the branch's and the earlier is the embedding's.
     terms = sorted(add.invars if add else (), key=lambda term: -_when(graph, term))
     for branch, stream in zip(terms, reversed(terms), strict=True):
         try:
             if add and (dropout := dropouts.at(graph, branch)):
-                block = Block(add, stream, dropout.branch, dropout=dropout)
-                _check_dropout(graph, match, block, dropout, branch, keys)
-                return _checked(graph, match, _completed(graph, match, _with_bias(graph, block)))
+                _check_readers(graph, dropout, add, stream, keys)
+                return _around(graph, match, dropout, add, stream)
         except Declined as reason:
-            refusal = refusal or reason
-    if refusal:
-        raise refusal
+            refusals.append(reason)
+    if refusals:
+        raise refusals[0]
     if _follows_a_dropout(graph, match.x):
-        raise Declined("its result is not a term of a sum that goes straight into the norm")
+        raise Declined("it is not a term of the norm's sum")
     return None
 
 
-def _check_dropout(
-    graph: Graph, match: Match, block: Block, dropout: Dropout, result: Atom, keys: Keys
-) -> None:
-    if match.feature_ndim > 1:
-        raise Declined("the norm takes several axes")
+def _check_readers(graph: Graph, dropout: Dropout, add: JaxprEqn, stream: Atom, keys: Keys) -> None:
     if keys.is_shared(dropout.key):
         raise Declined("something else reads its key")
-    steps = graph.between([dropout.branch, dropout.key], result)
-    is_in_both_terms = graph.producer(block.stream) in steps
-    if is_in_both_terms or dropout.draw not in graph.only_for(block.add, steps):
+    steps = graph.between([dropout.branch, dropout.key], dropout.result)
+    is_in_both_terms = graph.producer(stream) in steps
+    if is_in_both_terms or dropout.draw not in graph.only_for(add, steps):
         raise Declined("something else reads its mask or its result")
 
 
-def _checked(graph: Graph, match: Match, block: Block) -> Block:
+def _around(graph: Graph, match: Match, dropout: Dropout, add: JaxprEqn, term: Atom) -> Block:
+    """The block, whose stream is that term of the sum."""
+    stream, alpha = graph.scaling(term) or (term, 1.0)
+    if type_of(stream).dtype != type_of(term).dtype:  # The returned sum has the stream's dtype.
+        stream, alpha = term, 1.0
+    branch, bias = _without_bias(graph, dropout, add, term)
+    end = graph.position[match.result]
+    comes_early = any(graph.index[eqn] <= end for eqn in _other_readers(graph, match, add))
+    block = Block(add, stream, graph.copies(branch)[-1], alpha, bias, dropout, comes_early)
+    if match.feature_ndim > 1:
+        raise Declined("the norm takes several axes")
     if not _fits(graph, match, block):
         raise Declined("the block's steps differ in their shardings or settings")
-    if block.comes_early and making_parameters(graph, match) is None:
+    if comes_early and making_parameters(graph, match) is None:
         raise Declined("the sum is read before the norm's scale is known")
     return block
 
 
-def _with_bias(graph: Graph, block: Block) -> Block:
-    add = graph.source(block.branch)
-    if add is None or add.primitive.name != "add" or not is_plain(add, Role.ADD):
-        return block
-    for branch, bias in (add.invars, add.invars[::-1]):
-        if type_of(branch).shape == type_of(block.total).shape and (row := _row(graph, bias)):
-            longer = dataclasses.replace(block, branch=branch, bias=row)
-            if add in graph.only_for(block.add, graph.between(longer.inputs.values(), block.total)):
-                return longer
-    return block
+def _other_readers(graph: Graph, match: Match, add: JaxprEqn) -> set[JaxprEqn]:
+    """Those that would still read the sum once the norm is replaced."""
+    (total,), last = add.outvars, graph.equations[graph.position[match.result]]
+    steps = graph.between([total, *match.parameters.values()], match.result)
+    return set(graph.readers(total)) - graph.only_for(last, steps)
+
+
+def _without_bias(
+    graph: Graph, dropout: Dropout, add: JaxprEqn, stream: Atom
+) -> tuple[Atom, Atom | None]:
+    """The branch and its bias."""
+    biased = graph.source(dropout.branch)
+    if biased and biased.primitive.name == "add" and is_plain(biased, Role.ADD):
+        steps = graph.between([*biased.invars, dropout.key, stream], dropout.result)
+        for branch, bias in (biased.invars, biased.invars[::-1]):
+            is_whole, row = type_of(branch).shape == type_of(stream).shape, _row(graph, bias)
+            if is_whole and row and biased in graph.only_for(add, steps):
+                return branch, row
+    return dropout.branch, None
 
 
 def _row(graph: Graph, atom: Atom) -> Var | None:
@@ -170,33 +187,6 @@ def _row(graph: Graph, atom: Atom) -> Var | None:
             return None
         atom = eqn.invars[0]
     return atom if isinstance(atom, Var) else None
-
-
-def _completed(graph: Graph, match: Match, block: Block) -> Block:
-    """With its alpha, its narrowest arrays, and what the sum's other readers need."""
-    last = graph.equations[graph.position[match.result]]
-    own = graph.only_for(
-        last, graph.between([block.total, *match.parameters.values()], match.result)
-    )
-    others = [eqn for eqn in graph.readers(block.total) if eqn not in own]
-    returns_sum = bool(others) or block.total in graph.outputs
-    stream, alpha = graph.scaling(block.stream) or (block.stream, 1.0)
-    # A sum that is returned gets the stream's dtype.
-    streams = [each for each in graph.copies(stream) if _has_the_dtype(each, block.total)]
-    if returns_sum and not streams:
-        streams, alpha = [block.stream], 1.0
-    return dataclasses.replace(
-        block,
-        stream=streams[-1] if returns_sum else graph.copies(stream)[-1],
-        alpha=alpha,
-        branch=graph.copies(block.branch)[-1],
-        returns_sum=returns_sum,
-        comes_early=any(graph.index[eqn] <= graph.index[last] for eqn in others),
-    )
-
-
-def _has_the_dtype(atom: Atom, like: Atom) -> bool:
-    return bool(type_of(atom).dtype == type_of(like).dtype)
 
 
 def _fits(graph: Graph, match: Match, block: Block) -> bool:

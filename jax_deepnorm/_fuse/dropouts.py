@@ -22,6 +22,7 @@ class Declined(Exception):
 
 class Dropout(NamedTuple):
     branch: Atom  # What it is applied to.
+    result: Atom
     draw: JaxprEqn  # Makes its mask.
     key_axes: tuple[int, ...]  # Under `vmap`, the keys' axis for each leading axis of the mask.
     rate: float
@@ -65,7 +66,7 @@ def at(graph: Graph, result: Atom) -> Dropout | None:
         checks.share_kept(checks.rate("rate", rate))
     except ValueError:
         raise Declined("its rate is too close to 1, or below 0") from None
-    return Dropout(parts.rest, draw, _key_axes(draw), rate, factor)
+    return Dropout(parts.rest, result, draw, _key_axes(draw), rate, factor)
 
 
 def _scaled(graph: Graph, parts: _Parts) -> _Parts | None:

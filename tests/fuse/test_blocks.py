@@ -327,7 +327,7 @@ def by_hand(keep, shape=X.shape, fill=0, divisor=KEEP):
     return summed_with(branch)
 
 
-ELSEWHERE = "not a term of a sum"
+ELSEWHERE = "not a term of the norm's sum"
 LOOK_ALIKES = {
     "stochastic depth": (by_hand(lambda _: KEEP, shape=(4, 1, 1)), "for each element"),
     "one key under vmap": (lambda *a: mapped(post_norm, (0, None))(*a, key_of()), "each element"),

@@ -7,7 +7,7 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
 from jax_deepnorm import fuse, linen
-from tests.fuse.support import inputs, layer_norm, rms_norm
+from tests.fuse.support import dropout, inputs, layer_norm, rms_norm
 from tests.support import harness
 
 
@@ -51,6 +51,17 @@ def test_on_a_single_row_another_activation_does_not_become_a_parameter(token):
     assert temporary(gradient(inside), *arrays) <= 1.05 * temporary(gradient(outside), *arrays)
     found = harness.run("cpu", gradient(inside), *arrays)
     harness.assert_close(found, gradient(jax.vmap(token, axes))(*arrays))
+
+
+def test_a_block_keeps_one_array_even_where_the_weights_are_frozen():
+    def model(x):
+        for number in range(4):
+            x = layer_norm(x + dropout(x @ jnp.eye(256), jax.random.key(number)))
+        return x
+
+    x = jnp.ones((64, 256))
+    kept = jax.tree.leaves(jax.vjp(fuse(model, dropout=True), x)[1])
+    assert sum(jnp.shape(array) == x.shape for array in kept) == 4
 
 
 def by_jnp_var(x):
