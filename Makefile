@@ -68,6 +68,7 @@ bench-memory-kept:  ## The same, with glibc keeping freed memory, which removes 
 bench-fuse: models-environment
 	$(MODELS)/bin/python -m benchmarks.cpu.fused_models $(ARGS)
 	$(MODELS)/bin/python -m benchmarks.cpu.fused_blocks $(ARGS)
+	$(MODELS)/bin/python -m benchmarks.cpu.fused_eagerly
 
 chart: $(VENV)/installed-bench  ## Draws the README's chart from the last runs of those two.
 	$(RUN) benchmarks.cpu.chart

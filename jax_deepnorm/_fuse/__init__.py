@@ -11,7 +11,7 @@ import numpy as np
 from jax_deepnorm import _backends
 from jax_deepnorm._backends import Implementation
 from jax_deepnorm._call import checks
-from jax_deepnorm._fuse import models, nnx_state, trees
+from jax_deepnorm._fuse import jitted, models, nnx_state, trees
 from jax_deepnorm._fuse.fuser import Fuser
 from jax_deepnorm._fuse.report import Report
 from jax_deepnorm._fuse.tracing import Call
@@ -98,9 +98,11 @@ def fuse(
     if not trees.is_leaf(fn):
         return cast(Fused[_P, _R], models.FusedPytree(fn, fuser))
 
+    run = jitted.runner(fn, fuser)
+
     @functools.wraps(fn, updated=())  # A callable model's attributes are not to be copied.
     def fused(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        return cast(_R, fuser.run(Call(fn, args, kwargs)))
+        return cast(_R, run(Call(fn, args, kwargs)))
 
     def report(*args: _P.args, **kwargs: _P.kwargs) -> Report:
         return fuser.report(Call(fn, args, kwargs))

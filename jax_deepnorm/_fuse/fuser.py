@@ -1,7 +1,11 @@
 """One call of a fused function: trace it, rewrite it, run it, and warn of what was missed."""
 
 import dataclasses
+import itertools
+import sys
+import traceback
 import warnings
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -66,7 +70,18 @@ class Fuser:
         if problem not in self._warned:
             self._warned.add(problem)
             name = getattr(fn, "__name__", type(fn).__name__)
-            warnings.warn(f"jax_deepnorm.fuse {problem.format(name)}\n{found}", stacklevel=4)
+            message = f"jax_deepnorm.fuse {problem.format(name)}\n{found}"
+            warnings.warn(message, stacklevel=_users_stack_level())
+
+
+def _users_stack_level() -> int:
+    """That of the first caller outside JAX and this package, counted from our own caller."""
+    libraries = Path(jax.__file__).parent, Path(__file__).parents[1]
+    frames = traceback.walk_stack(sys._getframe(1))
+    files = (Path(frame.f_code.co_filename) for frame, _ in frames)
+    return 1 + len(
+        list(itertools.takewhile(lambda f: any(map(f.is_relative_to, libraries)), files))
+    )
 
 
 def _why_off() -> str:

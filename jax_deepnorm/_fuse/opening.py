@@ -17,19 +17,23 @@ _JIT_PARAMETERS = frozenset(
 )
 
 
-def _can_be_opened(eqn: JaxprEqn) -> bool:
-    """Whether it is a jit with no settings of its own, and no context that its body lacks."""
+def is_plain_jit(eqn: JaxprEqn) -> bool:
+    """Whether it is a jit with no settings of its own."""
     if eqn.primitive.name != "jit" or not primitives.sets_only(eqn.params, _JIT_PARAMETERS):
         return False
-    if primitives.is_bernoulli(eqn):  # A draw is known by its call.
-        return False
-    params, body = eqn.params, eqn.params["jaxpr"]
+    params = eqn.params
     shardings = *params["in_shardings"], *params["out_shardings"]
     settings = *params["in_layouts"], *params["out_layouts"], *params["donated_invars"]
-    has_settings = any(isinstance(each, jax.sharding.Sharding) for each in shardings)
-    if has_settings or any(settings) or params["compiler_options_kvs"] or body.consts:
+    is_placed = any(isinstance(each, jax.sharding.Sharding) for each in shardings)
+    return not (is_placed or any(settings) or params["compiler_options_kvs"])
+
+
+def _can_be_opened(eqn: JaxprEqn) -> bool:
+    """A draw stays whole, because it is known by its call."""
+    if not is_plain_jit(eqn) or primitives.is_bernoulli(eqn):
         return False
-    return all(each.ctx == eqn.ctx for each in body.eqns)
+    body = eqn.params["jaxpr"]
+    return not body.consts and all(each.ctx == eqn.ctx for each in body.eqns)
 
 
 def _steps(eqn: JaxprEqn) -> Iterator[JaxprEqn]:

@@ -20,6 +20,7 @@ from jax.sharding import PartitionSpec as P
 import jax_deepnorm
 from jax_deepnorm import fuse
 from jax_deepnorm._compat import primitive_of
+from jax_deepnorm._fuse.fuser import Fuser
 from tests.fuse.support import assert_fused, inputs, layer_norm, rms_norm, with_gradients
 from tests.support import harness, meshes
 
@@ -320,6 +321,19 @@ def test_an_eager_call_compiles_nothing_the_second_time(caplog):
 
     assert compiles() > 0
     assert compiles() == 0
+
+
+def test_a_jitted_function_is_rewritten_once_unless_it_has_settings(monkeypatch):
+    programs, rewrite, x = [], Fuser._rewrite, jnp.asarray(X)
+    monkeypatch.setattr(Fuser, "_rewrite", lambda *given: programs.append(0) or rewrite(*given))
+    fused = fuse(jax.jit(layer))
+    harness.assert_close([fused(x), fused(2 * x)], [layer(x), layer(2 * x)])
+    assert len(programs) == 1
+
+    static = fuse(jax.jit(lambda x, power: layer(x) ** int(power), static_argnums=1))
+    harness.assert_close([static(x, 1), static(x, 2)], [layer(x), layer(x) ** 2])
+    fuse(jax.jit(layer, donate_argnums=0))(given := x + 1)
+    assert given.is_deleted()
 
 
 def test_it_keeps_no_array_alive():

@@ -56,31 +56,34 @@ struct QuadRows {
   const T* rows[kQuad];
 };
 
-struct QuadMeans {
+struct QuadPair {
   QuadFloats first, second;
 };
 
 // Calls add(column, lanes, first, second) for each vector of four rows, with an accumulator for
 // each row in both arrays.
 template <class Prefetch, class F>
-inline QuadMeans MeansAlongRows(int64_t width, Prefetch prefetch, F add) {
-  QuadFloats first_totals{}, second_totals{};
-  int64_t i = 0;
-  do {
-    const int64_t end = Min(width, i + kRunVectors * kLanes);
+inline QuadPair MeansAlongRows(int64_t width, Prefetch prefetch, F add) {
+  constexpr int64_t kRun = kRunVectors * kLanes;
+  const auto sum_run = [&](int64_t i) {
+    const int64_t end = Min(width, i + kRun);
     Floats first[kQuad]{}, second[kQuad]{};
     for (; i + kLanes <= end; i += kLanes) prefetch(kQuad * i), add(i, Whole{}, first, second);
     if (i < end) add(i, Tail{end - i}, first, second);
-    first_totals += SumLanesOfFour(first), second_totals += SumLanesOfFour(second);
-    i = end;
-  } while (i < width);
+    return QuadPair{SumLanesOfFour(first), SumLanesOfFour(second)};
+  };
+  auto [first, second] = sum_run(0);  // Apart from the others, so that its start is known.
+  for (int64_t i = kRun; i < Min(width, kMaxNarrowWidth); i += kRun) {
+    const auto more = sum_run(i);
+    first += more.first, second += more.second;
+  }
   const auto count = static_cast<float>(width);
-  return {first_totals / count, second_totals / count};
+  return {first / count, second / count};
 }
 
 // Of the deviations from `centre`, or of the elements themselves if that is a plain 0.
 template <bool kRms, class X, class Prefetch, class Centre>
-inline QuadMeans MeansAndSquares(QuadRows<X> x, int64_t width, Prefetch prefetch, Centre centre) {
+inline QuadPair MeansAndSquares(QuadRows<X> x, int64_t width, Prefetch prefetch, Centre centre) {
   return MeansAlongRows(width, prefetch, [=](int64_t i, auto lanes, Floats* sums, Floats* squares) {
     ForQuad([&](int k) {
       Floats c = Load(x.rows[k] + i, lanes);
@@ -99,7 +102,7 @@ DEEPNORM_PASS void FindStatistics(const Forward& __restrict call, const Tile& __
   const NextTile<X> next(call, call.x, tile);
   for (int64_t r = 0; r < tile.count; r += kQuad) {
     const QuadRows<X> x(call.x, width, tile, r);
-    QuadMeans found = MeansAndSquares<kRms>(x, width, next.Prefetcher(r), 0);
+    QuadPair found = MeansAndSquares<kRms>(x, width, next.Prefetcher(r), 0);
     QuadFloats centre{};
     const auto centred = IsCentred(found.first, found.second);
     if (!kRms && !(centred[0] & centred[1] & centred[2] & centred[3])) {
