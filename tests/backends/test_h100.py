@@ -244,6 +244,13 @@ def test_with_many_rows_fuse_moves_and_holds_no_more_than_flax():
     assert moved <= flax_moved and held <= flax_held
 
 
+@pytest.mark.parametrize(("form", "dtypes"), [("post-LayerNorm", "bfloat16"), ("RMSNorm", "mixed")])
+def test_a_fused_block_moves_and_holds_less_than_the_models_own(form, dtypes):
+    case = models.Case("stack", dtypes, form, models.DROPOUT, SHAPE, 2)
+    (moved, held), (flax_moved, flax_held) = (traffic.count(case, n) for n in ("default", "Flax"))
+    assert moved < 0.95 * flax_moved and held <= flax_held
+
+
 def test_with_many_rows_a_post_norms_sublayer_needs_no_pass_for_its_bias():
     """Each layer then has the forward, the sums along rows, and one kernel for all the rest."""
     case = models.Case("stack", "bfloat16", "layer", models.TRAINING, SHAPE, 4)

@@ -1,13 +1,15 @@
 """Models that others wrote, with published weights where there are any. Every norm is fused."""
 
 import gc
+import itertools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_deepnorm import fuse, unfused
+from jax_deepnorm import dropout_mask, fuse, unfused
 from tests.support import harness, oracle
 
 pytestmark = pytest.mark.models
@@ -41,10 +43,14 @@ def assert_same_step(output, params, norms, bound):
     theirs = jax.jit(jax.grad(loss, has_aux=True))(params)
     assert jax.tree.map(jax.typeof, ours) == jax.tree.map(jax.typeof, theirs)
     for found, expected in zip(ours, theirs, strict=True):
-        # As one vector, because some gradients, such as that of a key's bias, are only rounding.
-        pairs = list(zip(*map(jax.tree.leaves, (found, expected)), strict=True))
-        off = np.linalg.norm([np.linalg.norm(np.float32(a) - np.float32(b)) for a, b in pairs])
-        assert off < bound * np.linalg.norm([np.linalg.norm(np.float32(b)) for _, b in pairs])
+        assert_same_as_one_vector(found, expected, bound)
+
+
+def assert_same_as_one_vector(found, expected, bound):
+    """Some gradients, such as that of a key's bias, are only rounding."""
+    pairs = list(zip(*map(jax.tree.leaves, (found, expected)), strict=True))
+    off = np.linalg.norm([np.linalg.norm(np.float32(a) - np.float32(b)) for a, b in pairs])
+    assert off < bound * np.linalg.norm([np.linalg.norm(np.float32(b)) for _, b in pairs])
 
 
 @pytest.mark.parametrize(
@@ -65,6 +71,31 @@ def test_a_model_with_random_weights(name, dtype, bound):
 
     params, apply, norms = zoo.MODELS[name](dtype)
     assert_same_step(lambda p: apply(p, jnp.asarray(TOKENS), zoo.unwrapped), params, norms, bound)
+
+
+@pytest.mark.parametrize(("dtype", "bound"), [("float32", 1e-4), ("bfloat16", 5e-2)])
+@pytest.mark.parametrize("name", ["gpt2", "opt", "roberta", "haiku", "equinox", "of_nnx"])
+def test_each_librarys_blocks_change_in_nothing_but_their_masks(name, dtype, bound):
+    from benchmarks.cpu import zoo_in_training as zoo
+
+    (params, apply, _), bernoulli = getattr(zoo, name)(dtype), jax.random.bernoulli
+    draws = itertools.count()
+
+    def loss(params):
+        return jnp.sin(
+            apply(params, jnp.asarray(TOKENS), jax.random.key(0)).astype(jnp.float32)
+        ).mean()
+
+    def draw(key, p, shape, **_):
+        """Those of the embedding and of the attention's weights keep their masks."""
+        is_of_a_branch = shape[-1] == zoo.WIDTH and (next(draws) or name not in ("gpt2", "roberta"))
+        return dropout_mask(key, zoo.RATE, shape) if is_of_a_branch else bernoulli(key, p, shape)
+
+    fused = fuse(loss, dropout=True)
+    assert sum("dropout" in entry.parts for entry in fused.report(params)) == 2 * zoo.LAYERS
+    ours = harness.run("cpu", jax.grad(fused), params)
+    with mock.patch.object(jax.random, "bernoulli", draw):
+        assert_same_as_one_vector(ours, jax.jit(jax.grad(loss))(params), bound)
 
 
 def test_nnx_trains_with_the_same_dropout(nnx):
