@@ -75,7 +75,7 @@ def summary(values: list[float]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--seeds", type=int, default=12)
     parser.add_argument("--steps", type=int, default=30)
     options = parser.parse_args()
     model = transformers.FlaxBertForMaskedLM.from_pretrained(MODEL)

@@ -212,7 +212,10 @@ def key_words(name: str, key: ArrayLike | None, many: bool = False) -> Array:
         )
     if typed and jax.config.values["jax_debug_key_reuse"]:
         # JAX counts a key as used only when jax.random draws from it, so draw an empty array.
-        jax.random.bits(key, (0,))
+        draw = functools.partial(jax.random.bits, shape=(0,))
+        for _ in key.shape:
+            draw = jax.vmap(draw)
+        draw(key)
     return words
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from jax_deepnorm import _backends
 from jax_deepnorm._backends import Implementation
 from jax_deepnorm._call import checks
-from jax_deepnorm._fuse import jitted, models, nnx_state, trees
+from jax_deepnorm._fuse import jitted, models, trees
 from jax_deepnorm._fuse.fuser import Fuser
 from jax_deepnorm._fuse.report import Report
 from jax_deepnorm._fuse.tracing import Call
@@ -93,7 +93,7 @@ def fuse(
         raise TypeError(f"fuse needs a function, such as a model's apply or a loss, got {fn!r}.")
     _backends.resolve(implementation, np.dtype(np.float32), split_rows=False)  # Checks the name.
     fuser = Fuser(implementation, checks.flag("dropout", dropout))
-    if nnx_state.is_nnx(fn):
+    if trees.is_nnx(fn):
         return cast(Fused[_P, _R], models.fused_nnx(fn, fuser))
     if not trees.is_leaf(fn):
         return cast(Fused[_P, _R], models.FusedPytree(fn, fuser))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn, Var
 
+from jax_deepnorm._call.checks import KERNEL_DTYPES
 from jax_deepnorm._fuse import candidates, dropouts, matching
 from jax_deepnorm._fuse.atoms import Atom, type_of, variables
 from jax_deepnorm._fuse.dropouts import Declined, Dropout
@@ -13,11 +14,6 @@ from jax_deepnorm._fuse.graph import Graph
 from jax_deepnorm._fuse.keys import Keys
 from jax_deepnorm._fuse.matching import Match
 from jax_deepnorm._fuse.primitives import Role, is_bernoulli, is_plain, may_be
-
-
-class Wanted(NamedTuple):
-    dropout: bool
-    bare_sum: bool  # A layer norm's sum, even if it has no dropout.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +33,7 @@ class Block:
 
     @property
     def returns_sum(self) -> bool:
-        """Even if nothing reads it. The backward then keeps that one array, and not x and gx."""
+        """A call with dropout always does, so that its backward keeps one array and not two."""
         return self.dropout is not None
 
     @property
@@ -57,18 +53,21 @@ class Widened(NamedTuple):
     own_mask: str = ""  # Why a dropout before it keeps its mask.
 
 
-def widen(graph: Graph, matches: list[Match], wanted: Wanted, keys: Keys) -> Iterator[Widened]:
+def widen(
+    graph: Graph, matches: list[Match], keys: Keys | None, takes_bare_sums: bool
+) -> Iterator[Widened]:
     """For each norm in turn. No block reaches into a norm, or into an earlier block."""
     results = {match.result for match in matches}
-    graph = graph.hiding(results)
+    graph = graph.hiding(results)  # It also hides what is added to that set below.
     for match in matches:
         add, block, own_mask = _sum_before(graph, match), None, ""
-        if wanted.dropout:
-            try:
-                block = _with_dropout(graph, match, add, keys)
-            except Declined as reason:
-                own_mask = str(reason)
-        if add and not block and wanted.bare_sum and match.norm.rstd.is_centred:
+        try:
+            block = _with_dropout(graph, match, add, keys) if add and keys else None
+        except Declined as reason:
+            own_mask = str(reason)
+        if keys and not block and not own_mask and _follows_a_dropout(graph, match.x):
+            own_mask = "it is not followed directly by a sum and the norm"
+        if add and not block and takes_bare_sums and match.norm.rstd.is_centred:
             block = _bare(graph, match, add)
         if block:
             results.add(block.total)
@@ -110,22 +109,20 @@ def _bare(graph: Graph, match: Match, add: JaxprEqn) -> Block | None:
     return block if _fits(graph, match, block) else None
 
 
-def _with_dropout(graph: Graph, match: Match, add: JaxprEqn | None, keys: Keys) -> Block | None:
-    """Raises Declined if a dropout is there, but cannot be taken in."""
+def _with_dropout(graph: Graph, match: Match, add: JaxprEqn, keys: Keys) -> Block | None:
+    """Raises Declined if a term is a dropout's result, but cannot be taken in."""
     refusals = []
     # If both terms have one, the later is the branch's and the earlier is the embedding's.
-    terms = sorted(add.invars if add else (), key=lambda term: -_when(graph, term))
-    for branch, stream in zip(terms, reversed(terms), strict=True):
+    earlier, later = sorted(add.invars, key=lambda term: _when(graph, term))
+    for stream, branch in ((earlier, later), (later, earlier)):
         try:
-            if add and (dropout := dropouts.at(graph, branch)):
+            if dropout := dropouts.at(graph, branch):
                 _check_readers(graph, dropout, add, stream, keys)
                 return _around(graph, match, dropout, add, stream)
         except Declined as reason:
             refusals.append(reason)
     if refusals:
         raise refusals[0]
-    if _follows_a_dropout(graph, match.x):
-        raise Declined("it is not a term of the norm's sum")
     return None
 
 
@@ -150,7 +147,7 @@ def _around(graph: Graph, match: Match, dropout: Dropout, add: JaxprEqn, term: A
     if match.feature_ndim > 1:
         raise Declined("the norm takes several axes")
     if not _fits(graph, match, block):
-        raise Declined("the block's steps differ in their shardings or settings")
+        raise Declined("one call could not have the shardings or settings of all its steps")
     if comes_early and making_parameters(graph, match) is None:
         raise Declined("the sum is read before the norm's scale is known")
     return block
@@ -194,12 +191,19 @@ def _fits(graph: Graph, match: Match, block: Block) -> bool:
     inputs = [*block.inputs.values(), *match.parameters.values()]
     last = graph.equations[graph.position[match.result]]
     arrays = block.stream, block.branch, match.result
+    # A draw may have a mesh of its own, on which its bits do not depend.
+    steps = (eqn for eqn in graph.between(inputs, block.total) if not _is_of_the_draw(eqn))
     return (
-        all(eqn.ctx == last.ctx for eqn in graph.between(inputs, block.total))
+        block.total not in inputs  # On a single row, it may be the norm's scale or shift.
+        and all(eqn.ctx == last.ctx for eqn in steps)
         and graph.donated.isdisjoint(variables(inputs))
         and all(_splits(array) == _splits(block.total) for array in arrays)
         and all(matching.has_our_type(each, inputs) for each in (block.total, match.result))
     )
+
+
+def _is_of_the_draw(eqn: JaxprEqn) -> bool:
+    return type_of(eqn.outvars[0]).dtype not in KERNEL_DTYPES
 
 
 def _splits(atom: Atom) -> dict[int, object]:
@@ -215,7 +219,8 @@ def making_parameters(graph: Graph, match: Match) -> list[JaxprEqn] | None:
 
 def _follows_a_dropout(graph: Graph, x: Var) -> bool:
     def producers(eqn: JaxprEqn) -> Iterable[JaxprEqn]:
-        is_passed = may_be(eqn) and eqn.primitive.name != "dot_general"
+        name = eqn.primitive.name
+        is_passed = name == "sharding_constraint" or (may_be(eqn) and name != "dot_general")
         return filter(None, map(graph.producer, eqn.invars if is_passed else ()))
 
     start = graph.producer(x)

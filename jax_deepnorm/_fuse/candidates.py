@@ -88,7 +88,10 @@ def walk(
 
 
 def _is_among_statistics(eqn: JaxprEqn) -> bool:
-    return may_be(eqn, ~(Role.SUM | Role.PART | Role.KEY)) or eqn.primitive.name in _LACKING
+    return (
+        may_be(eqn, ~(Role.SUM | Role.PLACE | Role.PART | Role.KEY))
+        or eqn.primitive.name in _LACKING
+    )
 
 
 def _is_among_terms(eqn: JaxprEqn) -> bool:

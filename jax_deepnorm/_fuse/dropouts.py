@@ -11,7 +11,7 @@ from jax_deepnorm._call import checks
 from jax_deepnorm._fuse import bodies
 from jax_deepnorm._fuse.atoms import Atom, type_of
 from jax_deepnorm._fuse.graph import Graph
-from jax_deepnorm._fuse.primitives import Role, is_bernoulli, is_plain
+from jax_deepnorm._fuse.primitives import Role, is_bernoulli, is_plain, may_be
 
 TRACED_RATE = "its rate is traced. Make that a Python number"
 
@@ -24,13 +24,10 @@ class Dropout(NamedTuple):
     branch: Atom  # What it is applied to.
     result: Atom
     draw: JaxprEqn  # Makes its mask.
+    key: Atom
     key_axes: tuple[int, ...]  # Under `vmap`, the keys' axis for each leading axis of the mask.
     rate: float
     factor: float  # Of a kept element. It is 1 / (1 - rate), as the model has rounded that.
-
-    @property
-    def key(self) -> Atom:
-        return self.draw.invars[0]
 
 
 class _Parts(NamedTuple):
@@ -66,7 +63,10 @@ def at(graph: Graph, result: Atom) -> Dropout | None:
         checks.share_kept(checks.rate("rate", rate))
     except ValueError:
         raise Declined("its rate is too close to 1, or below 0") from None
-    return Dropout(parts.rest, result, draw, _key_axes(draw), rate, factor)
+    key = draw.invars[0]
+    while (eqn := graph.producer(key)) and may_be(eqn, Role.PLACE):
+        key = eqn.invars[0]
+    return Dropout(parts.rest, result, draw, key, _key_axes(draw), rate, factor)
 
 
 def _scaled(graph: Graph, parts: _Parts) -> _Parts | None:
@@ -100,25 +100,30 @@ def _drawing(graph: Graph, mask: Atom) -> list[JaxprEqn]:
         steps.append(eqn)
         if is_bernoulli(eqn):
             return steps
-        if not is_plain(eqn, Role.COPY | Role.CAST | Role.MOVE):
+        if not is_plain(eqn, Role.COPY | Role.CAST | Role.MOVE | Role.PLACE):
             break
         mask = eqn.invars[0]
     return []
 
 
 def _key_axes(draw: JaxprEqn) -> tuple[int, ...]:
-    """Random bits have their keys' axes first, but nested `vmap`s may then reorder them."""
-    mask, count = type_of(draw.outvars[0]), type_of(draw.invars[0]).ndim
-    order, drawn = list(range(mask.ndim)), []
-    for eqn in _all_steps(draw):
-        if eqn.primitive.name == "random_bits":
-            drawn.append(type_of(eqn.outvars[0]).ndim)
-        elif eqn.primitive.name == "transpose":
-            permutation = eqn.params["permutation"]
-            order[: len(permutation)] = [order[axis] for axis in permutation if axis < mask.ndim]
-    if drawn != [mask.ndim] or count == mask.ndim or order[count:] != [*range(count, mask.ndim)]:
+    """Random bits have their keys' axes first, but nested `vmap`s may then reorder them.
+
+    Keys of [A, B] may give a mask of [B, A, D], and the result is then (1, 0).
+    """
+    ndim, examples = type_of(draw.outvars[0]).ndim, type_of(draw.invars[0]).ndim
+    steps = list(_all_steps(draw))
+    bits = [type_of(eqn.outvars[0]) for eqn in steps if eqn.primitive.name == "random_bits"]
+    order = list(range(ndim))  # For each axis of the mask, that of the bits.
+    if [each.ndim for each in bits] != [ndim]:
         raise Declined("its mask is drawn in an unusual way")
-    return tuple(order[:count])
+    for eqn in steps:
+        if eqn.primitive.name == "transpose":  # Of the bits, or of the keys, which have fewer axes.
+            permutation = eqn.params["permutation"]
+            order = [order[axis] for axis in permutation] + order[len(permutation) :]
+    if examples == ndim or order[examples:] != list(range(examples, ndim)):
+        raise Declined("its keys are not for whole rows")
+    return tuple(order[:examples])
 
 
 def _all_steps(eqn: JaxprEqn) -> Iterator[JaxprEqn]:

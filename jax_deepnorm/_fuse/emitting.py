@@ -24,7 +24,10 @@ def replacements(
     block: Block | None,
     implementation: Implementation | None,
 ) -> dict[JaxprEqn, Sequence[JaxprEqn]]:
-    """The new equations for each old one that must go. The rest go when nothing reads them."""
+    """The new equations for each old one that must go. The rest go when nothing reads them.
+
+    The call must come after all that it reads, and before every other reader of the sum.
+    """
     last, parameters = graph.equations[graph.position[match.result]], match.parameters
     copies: list[JaxprEqn] = []
     if block and block.comes_early:

@@ -14,7 +14,8 @@ from jax.extend.core import ClosedJaxpr
 from jax_deepnorm import _backends
 from jax_deepnorm._backends import Implementation
 from jax_deepnorm._call.unfused import is_unfused
-from jax_deepnorm._fuse import blocks, bodies, nnx_state, rewriting, tracing, trees
+from jax_deepnorm._fuse import bodies, nnx_state, rewriting, tracing, trees
+from jax_deepnorm._fuse.keys import Keys
 from jax_deepnorm._fuse.report import DIFFERENTIATED, UNFUSED, Report
 from jax_deepnorm._fuse.tracing import Call
 
@@ -26,7 +27,7 @@ class Fuser:
     _warned: set[str] = dataclasses.field(default_factory=set, compare=False, repr=False)
 
     def run(self, call: Call) -> object:
-        if _why_off() or _checks_each_step():
+        if is_off():
             return call.run()
         reports: list[Report] = []
 
@@ -47,12 +48,14 @@ class Fuser:
 
     def _rewrite(self, program: ClosedJaxpr, call: Call) -> rewriting.Rewritten:
         name = _backends.resolve(self.implementation, np.dtype(np.float32), split_rows=False)
-        wanted = blocks.Wanted(self.dropout, bare_sum=_backends.here(name).takes_the_sum)
+        request = rewriting.Request(self.implementation, _backends.here(name).takes_the_sum)
         # Arguments are constants here too, but must count as traced, as they are under `jit`.
         if scalars := bodies.closed_over(program):
             given = set(map(id, trees.take_out(call.unbound(), trees.is_leaf)[0]))
             scalars = {var: value for var, value in scalars.items() if id(value) not in given}
-        return rewriting.rewrite(program, rewriting.Request(self.implementation, wanted), scalars)
+        return rewriting.rewrite(
+            program, request, scalars, Keys.of(program) if self.dropout else None
+        )
 
     def _warn(self, fn: object, found: Report) -> None:
         if any(entry.reason == DIFFERENTIATED for entry in found):
@@ -82,6 +85,11 @@ def _users_stack_level() -> int:
     return 1 + len(
         list(itertools.takewhile(lambda f: any(map(f.is_relative_to, libraries)), files))
     )
+
+
+def is_off() -> bool:
+    """Whether a function must now run as it is written."""
+    return bool(_why_off()) or _checks_each_step()
 
 
 def _why_off() -> str:

@@ -154,9 +154,13 @@ class Graph:
         kept = equations.live(replaced(self.equations), self.outputs)
         dropped = set(self.equations).difference(kept)
         read = variables(atom for eqn in replaced(new) for atom in eqn.invars)
+        has_moved = not all(new.values())  # A block's sum is now made elsewhere, or not at all.
         found = []
         for eqn, part in self._parts:
             inner = {var for each in part for var in each.outvars} - set(eqn.outvars)
             is_untouched = dropped.isdisjoint(part) and read.isdisjoint(inner)
+            if is_untouched and has_moved:  # No call may still take an operand that it ignores.
+                live = (each for each in part if each in self.index)
+                is_untouched = variables(eqn.invars) <= variables(a for e in live for a in e.invars)
             found += [eqn] if is_untouched else replaced(part)
         return equations.live(found, self.outputs)

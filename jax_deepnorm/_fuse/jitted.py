@@ -1,8 +1,8 @@
 """Spares a fused `jax.jit` function the few milliseconds that tracing each call would take.
 
-Such a function is already traced only once for each kind of argument, so a jit around it is no
-staler than it is. A jit would ignore its settings, such as donation, and could not tell which
-Python values are static. So a function or a call that has any of those is traced each time.
+Such a function is already traced only once for each kind of argument, so we may put a jit around
+it. That would ignore its settings, such as donation, and could not tell which Python values are
+static. So a function or a call that has any of those is traced each time.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,7 @@ import numpy as np
 
 from jax_deepnorm import _compat
 from jax_deepnorm._fuse import opening
-from jax_deepnorm._fuse.fuser import Fuser
+from jax_deepnorm._fuse.fuser import Fuser, is_off
 from jax_deepnorm._fuse.tracing import Call
 
 _JITTED = type(jax.jit(abs))
@@ -31,7 +31,7 @@ def runner(fn: Callable[..., object], fuser: Fuser) -> Callable[[Call], object]:
 
     def run(call: Call) -> object:
         leaves, structure = jax.tree.flatten((call.args, call.kwargs))
-        if not all(isinstance(leaf, jax.Array | np.ndarray) for leaf in leaves):
+        if is_off() or not all(isinstance(leaf, jax.Array | np.ndarray) for leaf in leaves):
             return fuser.run(call)
         if structure not in is_plain:
             equations = jax.make_jaxpr(call.run)().eqns

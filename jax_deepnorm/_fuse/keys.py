@@ -1,52 +1,110 @@
-"""Which random keys of a program have more than one use."""
+"""Which random keys have more than one use, anywhere in a program or in those inside it.
+
+Values that are made in the same way get the same number. So `fold_in(key, 3)` counts as one key,
+however often and in whichever loop or checkpoint it is made.
+"""
 
 import collections
-import functools
-from collections.abc import Hashable, Iterable
+import dataclasses
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Self
 
 import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from jax_deepnorm._fuse.atoms import Atom, type_of
-from jax_deepnorm._fuse.graph import Graph
-from jax_deepnorm._fuse.primitives import Role, may_be
+from jax_deepnorm._fuse import bodies, equations
+from jax_deepnorm._fuse.atoms import Atom, type_of, variables
+from jax_deepnorm._fuse.bodies import Program
+from jax_deepnorm._fuse.primitives import Role, is_bernoulli, may_be
 
 
-def may_be_a_key(atom: Atom) -> bool:
-    dtype = type_of(atom).dtype
-    return bool(jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) or dtype == np.uint32)
-
-
-def _is_the_same_key(eqn: JaxprEqn) -> bool:
-    return may_be(eqn, Role.COPY) or eqn.primitive.name in ("random_wrap", "random_unwrap")
-
-
+@dataclasses.dataclass(frozen=True)
 class Keys:
-    """Keys that are made in the same way count as one, as `fold_in(key, 3)` does if it is twice."""
+    """For one level of the program. All levels share the first two fields."""
 
-    def __init__(self, graph: Graph, used_outside: Iterable[Var]) -> None:
-        self._graph, self._used_outside = graph, list(used_outside)
-        self._first: dict[Var, Hashable] = {}  # For each key, the first that has its value.
+    _recipes: dict[Hashable, int]  # The number for each way of making a value.
+    _uses: collections.Counter[Hashable]
+    _numbers: dict[Var, Hashable]
+
+    @classmethod
+    def of(cls, program: Program) -> Self:
+        keys = cls({}, collections.Counter(), _of_constants(program))
+        keys._uses.update(keys._all_uses(program))
+        return keys
+
+    def inside(self, eqn: JaxprEqn, body: Program) -> Self:
+        """A loop's carry and its slices count as the arrays that they start from."""
+        given = {var: self._number(atom) for var, atom in bodies.arguments(eqn, body).items()}
+        return dataclasses.replace(self, _numbers=given | _of_constants(body))
+
+    def follow(self, steps: Iterable[JaxprEqn]) -> None:
+        """Numbers the results of these equations, which may be those of an opened jit."""
+        collections.deque(self._uses_in(steps), maxlen=0)
 
     def is_shared(self, key: Atom) -> bool:
-        uses = self._uses
-        return uses[self._identity(key)] > 1
+        return self._uses[self._number(key)] != 1
 
-    def _identity(self, atom: Atom) -> Hashable:
-        return str(atom.val) if isinstance(atom, Literal) else self._first.get(atom, atom)
+    def which_are_shared(self, program: Program) -> tuple[bool, ...]:
+        """For each use of a key in it. This is all that its rewriting depends on."""
+        return tuple(self._uses[number] != 1 for number in self._all_uses(program))
 
-    @functools.cached_property
-    def _uses(self) -> collections.Counter[Hashable]:
-        recipes: dict[Hashable, Var] = {}
-        used: list[Atom] = [*self._used_outside, *self._graph.outputs]
-        for eqn in self._graph.equations:
-            if _is_the_same_key(eqn):
-                self._first[eqn.outvars[0]] = self._identity(eqn.invars[0])
-                continue
-            used += filter(may_be_a_key, eqn.invars)
-            if may_be(eqn) and may_be_a_key(eqn.outvars[0]):
-                recipe = eqn.primitive, str(eqn.params), *map(self._identity, eqn.invars)
-                for number, var in enumerate(eqn.outvars):
-                    self._first[var] = recipes.setdefault((recipe, number), var)
-        return collections.Counter(map(self._identity, used))
+    def _number(self, atom: Atom) -> Hashable:
+        return str(atom.val) if isinstance(atom, Literal) else self._numbers.get(atom, atom)
+
+    def _all_uses(self, program: Program, counts_results: bool = True) -> Iterator[Hashable]:
+        jaxpr = bodies.closed(program).jaxpr
+        yield from self._uses_in(equations.live(jaxpr.eqns, variables(jaxpr.outvars)))
+        if counts_results:
+            yield from map(self._number, filter(_may_be_a_key, jaxpr.outvars))
+
+    def _uses_in(self, steps: Iterable[JaxprEqn]) -> Iterator[Hashable]:
+        for eqn in steps:
+            inner = list(bodies.of(eqn))
+            if is_bernoulli(eqn):
+                yield self._number(eqn.invars[0])
+            elif _is_the_same_value(eqn):
+                self._numbers.update(zip(eqn.outvars, map(self._number, eqn.invars), strict=True))
+            elif inner and eqn.primitive.name == "jit":  # As if it were opened.
+                keys, results = self.inside(eqn, inner[0]), bodies.closed(inner[0]).jaxpr.outvars
+                yield from keys._all_uses(inner[0], counts_results=False)
+                self._numbers.update(zip(eqn.outvars, map(keys._number, results), strict=True))
+            elif inner:
+                for body in inner:
+                    yield from self.inside(eqn, body)._all_uses(body)
+                self._number_results(eqn, recipe=tuple(map(id, inner)))
+            else:
+                yield from map(self._number, filter(_may_be_a_key, eqn.invars))
+                if any(map(_may_go_into_a_key, eqn.outvars)):
+                    self._number_results(eqn, recipe=(eqn.primitive, str(eqn.params)))
+
+    def _number_results(self, eqn: JaxprEqn, recipe: Hashable) -> None:
+        operands = tuple(map(self._number, eqn.invars))
+        for place, var in enumerate(eqn.outvars):
+            self._numbers[var] = self._recipes.setdefault(
+                (recipe, operands, place), len(self._recipes)
+            )
+
+
+def _of_constants(program: Program) -> dict[Var, Hashable]:
+    closed = bodies.closed(program)
+    pairs = zip(closed.jaxpr.constvars, closed.consts, strict=False)
+    return {var: ("constant", id(value)) for var, value in pairs}
+
+
+def _is_the_same_value(eqn: JaxprEqn) -> bool:
+    is_wrapping = eqn.primitive.name in ("random_wrap", "random_unwrap")
+    return is_wrapping or may_be(eqn, Role.COPY | Role.PLACE)
+
+
+def _may_be_a_key(atom: Atom) -> bool:
+    return _has_dtype(atom, jax.dtypes.prng_key, np.uint32)
+
+
+def _may_go_into_a_key(atom: Atom) -> bool:
+    return _has_dtype(atom, jax.dtypes.prng_key, np.integer)
+
+
+def _has_dtype(atom: Atom, *kinds: type) -> bool:
+    is_array = isinstance(atom.aval, jax.core.ShapedArray)  # A token has no dtype.
+    return is_array and any(jax.dtypes.issubdtype(type_of(atom).dtype, kind) for kind in kinds)

@@ -5,24 +5,18 @@ changes is written back, because a module that it only reads may belong to an ou
 """
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import ModuleType
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from jax_deepnorm._fuse import holders, tracing
+from jax_deepnorm._fuse import substitutes, tracing
 from jax_deepnorm._fuse.tracing import Call, Run
-from jax_deepnorm._fuse.trees import one_level, take_out
+from jax_deepnorm._fuse.trees import is_nnx, take_out
 
 _CONTEXT = "jax_deepnorm.fuse"
-
-
-def is_nnx(node: object) -> bool:
-    """Whether it is a module or a Variable. If nobody has imported nnx, it cannot be."""
-    nnx = sys.modules.get("flax.nnx")
-    return nnx is not None and isinstance(node, nnx.Pytree | nnx.Variable)
 
 
 def _nnx() -> ModuleType:
@@ -53,9 +47,12 @@ def evaluated(call: Call, run: Run) -> object:
     """Like `tracing.evaluated`, for a call whose arguments may have modules."""
     modules, with_modules = take_out(call, is_nnx)
     if not modules:
-        return tracing.evaluated(call.run, call, run)
+        return tracing.evaluated(lambda: substitutes.run(call, call, {}), call, run)
     nnx, objects = _nnx(), _objects(modules)
-    around = {id(old) for old, _ in _copied_containers(call, with_modules(_NEW for _ in modules))}
+    around = {
+        id(old)
+        for old, _ in substitutes.copied_containers(call, with_modules(_NEW for _ in modules))
+    }
 
     def is_whole(node: object) -> bool:  # Looking inside it would make a copy of it.
         return is_nnx(node) or id(node) in around
@@ -66,7 +63,9 @@ def evaluated(call: Call, run: Run) -> object:
         def on_copies() -> _Changes:
             copies = nnx.from_tree(states, ctxtag=_CONTEXT, is_inner=True)
             watched = _Copies(copies, objects)
-            return watched.changes(_run(with_modules(copies), call, watched.originals), is_whole)
+            return watched.changes(
+                substitutes.run(with_modules(copies), call, watched.originals), is_whole
+            )
 
         changes = tracing.evaluated(on_copies, call, run)
         nnx.update(_variables(objects), changes.new_values)
@@ -105,32 +104,6 @@ class _Copies:
             to_rebuild=nnx.to_tree([*new, *restructured], ctxtag=_CONTEXT),
             result=with_returned(_NEW if id(each) in map(id, new) else each for each in returned),
         )
-
-
-def _run(given: Call, call: Call, modules: dict[int, object]) -> object:
-    """Runs `given`, which is `call` with copies of its modules and of the containers around them.
-
-    What it does to such a container is done to the original, and its result has the originals.
-    """
-    containers = [(old, holders.Snapshot(new)) for old, new in _copied_containers(call, given)]
-    originals = modules | {id(snapshot.holder): old for old, snapshot in containers}
-
-    def with_originals(tree: object) -> object:
-        nodes, with_nodes = take_out(tree, lambda node: id(node) in originals or is_nnx(node))
-        return with_nodes(originals.get(id(node), node) for node in nodes)
-
-    result = given.run()
-    for old, snapshot in containers:
-        if not snapshot.is_current():
-            holders.Snapshot(snapshot.holder).copy_to(old, with_originals)
-    return with_originals(result)
-
-
-def _copied_containers(old: object, new: object) -> Iterator[tuple[object, object]]:
-    if old is not new and not is_nnx(old):
-        yield old, new
-        for pair in zip(one_level(old)[0], one_level(new)[0], strict=True):
-            yield from _copied_containers(*pair)
 
 
 def _parts(root: object) -> list[object]:

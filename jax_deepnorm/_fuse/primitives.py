@@ -34,7 +34,8 @@ class Role(enum.Flag):
     ROOT = enum.auto()
     SCALE = enum.auto()  # It multiplies or divides one array by another.
     OTHER = enum.auto()
-    # These two are never in a norm itself, but may make its scale or a dropout's key.
+    # These are never in a norm itself, but may make its scale, or a dropout's key or mask.
+    PLACE = enum.auto()  # It changes only the sharding.
     PART = enum.auto()  # It returns a part of its operand.
     KEY = enum.auto()
 
@@ -206,6 +207,7 @@ _RULES: Mapping[str, Rule] = {
     # `jnp.var` selects on a constant, which `Reader` follows.
     "gt": Rule(Role.OTHER, fold=np.greater),
     "select_n": Rule(Role.OTHER, fold=_selected),
+    "reshard": Rule(Role.PLACE, fold=_same, parameters=["dst_sharding", "concrete_mesh"]),
     **dict.fromkeys(["slice", "split", "unstack"], Rule(Role.PART)),
     **dict.fromkeys(["random_seed", "random_split", "random_fold_in"], Rule(Role.KEY)),
     **dict.fromkeys(["random_wrap", "random_unwrap"], Rule(Role.KEY)),

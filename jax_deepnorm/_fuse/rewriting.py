@@ -15,13 +15,13 @@ from jax_deepnorm._fuse import blocks, bodies, emitting, entries, matching
 from jax_deepnorm._fuse.bodies import NewBody, Program
 from jax_deepnorm._fuse.dropouts import TRACED_RATE
 from jax_deepnorm._fuse.graph import Graph
-from jax_deepnorm._fuse.keys import Keys, may_be_a_key
+from jax_deepnorm._fuse.keys import Keys
 from jax_deepnorm._fuse.report import Entry
 
 
 class Request(NamedTuple):
     implementation: Implementation | None
-    wanted: blocks.Wanted
+    takes_bare_sums: bool  # A layer norm's sum is taken in even if it has no dropout.
 
 
 class Rewritten(NamedTuple):
@@ -34,22 +34,20 @@ _CACHE: weakref.WeakKeyDictionary[Program, dict[Hashable, Rewritten]] = weakref.
 
 
 def rewrite(
-    program: Program,
-    request: Request,
-    scalars: Mapping[Var, object],
-    shared_keys: frozenset[Var] = frozenset(),
+    program: Program, request: Request, scalars: Mapping[Var, object], keys: Keys | None
 ) -> Rewritten:
-    """`scalars` are inputs whose values are known, and `shared_keys` have uses outside too."""
+    """`scalars` are inputs whose values are known. With no `keys`, dropouts are left alone."""
     jaxpr = bodies.closed(program).jaxpr
     graph = Graph(jaxpr, scalars)
-    keys = Keys(graph, shared_keys)
+    if keys:
+        keys.follow(graph.equations)
     norms = {found.candidate.root: found for found in matching.find(graph)}
     matches = {
         root: found.match
         for root, found in norms.items()
         if found.match and not found.reason and not entries.is_in_unfused(root)
     }
-    each_block = blocks.widen(graph, list(matches.values()), request.wanted, keys)
+    each_block = blocks.widen(graph, list(matches.values()), keys, request.takes_bare_sums)
     widened = dict(zip(matches, each_block, strict=True))
 
     listed: list[Entry] = []
@@ -77,7 +75,7 @@ def rewrite(
 
 
 def _with_bodies_rewritten(
-    eqn: JaxprEqn, request: Request, graph: Graph, keys: Keys
+    eqn: JaxprEqn, request: Request, graph: Graph, keys: Keys | None
 ) -> tuple[list[Entry], JaxprEqn | None]:
     """The entries for its bodies' norms, and a new equation if any of those is replaced."""
     found = [(body, _rewrite_body(eqn, body, request, graph, keys)) for body in bodies.of(eqn)]
@@ -91,16 +89,16 @@ def _with_bodies_rewritten(
 
 
 def _rewrite_body(
-    eqn: JaxprEqn, body: Program, request: Request, graph: Graph, keys: Keys
+    eqn: JaxprEqn, body: Program, request: Request, graph: Graph, keys: Keys | None
 ) -> Rewritten:
     arguments = bodies.arguments(eqn, body)
-    its_keys = filter(may_be_a_key, arguments) if request.wanted.dropout else ()
-    shared = frozenset(var for var in its_keys if keys.is_shared(arguments[var]))
+    its_keys = keys.inside(eqn, body) if keys else None
+    shared = its_keys.which_are_shared(body) if its_keys else None
 
     def knowing(scalars: Mapping[Var, object]) -> Rewritten:
         known, case = _CACHE.setdefault(body, {}), (request, shared, tuple(scalars.items()))
         if case not in known:
-            known[case] = rewrite(body, request, {**bodies.closed_over(body), **scalars}, shared)
+            known[case] = rewrite(body, request, {**bodies.closed_over(body), **scalars}, its_keys)
         return known[case]
 
     found = knowing({})

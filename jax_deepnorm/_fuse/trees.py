@@ -5,6 +5,7 @@ every dict.
 """
 
 import functools
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar, cast
 
@@ -42,6 +43,18 @@ def _builder(
 
 def is_leaf(node: object) -> bool:
     return bool(jax.tree_util.all_leaves([node]))
+
+
+def is_nnx(node: object) -> bool:
+    """Whether it is a module or a Variable. If nobody has imported nnx, it cannot be."""
+    nnx = sys.modules.get("flax.nnx")
+    return nnx is not None and isinstance(node, nnx.Pytree | nnx.Variable)
+
+
+def is_split(node: object) -> bool:
+    """Whether it is a concrete array that is split along an axis of an Explicit mesh."""
+    is_concrete = isinstance(node, jax.Array) and not isinstance(node, jax.core.Tracer)
+    return is_concrete and any(jax.typeof(node).sharding.spec)
 
 
 def _always(value: object) -> _Builder:

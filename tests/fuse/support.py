@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_deepnorm import dropout_mask, fuse
+from jax_deepnorm._compat import reshard
 from tests.support import harness, oracle
 
 RATE = 0.3  # No dtype holds 0.7 exactly.
@@ -54,8 +55,9 @@ def assert_fused(function, *arrays, count=1, **options):
 def with_our_masks(function, rate=RATE):
     """The oracle for `dropout=True`: the same model, with `dropout_mask` for `bernoulli`."""
 
-    def draw(key, p, shape, **_):
-        return dropout_mask(key, rate, tuple(shape))
+    def draw(key, p, shape, out_sharding=None):
+        mask = dropout_mask(key, rate, tuple(shape))
+        return reshard(mask, out_sharding) if out_sharding and any(out_sharding.spec) else mask
 
     def patched(*arrays):
         with mock.patch.object(jax.random, "bernoulli", draw):

@@ -103,6 +103,20 @@ def test_an_explicit_mesh(spec, backend):
 
 
 @pytest.mark.usefixtures("four_devices")
+def test_a_split_argument_keeps_its_sharding_outside_jit():
+    def function(state):
+        state["zeros"] = jnp.zeros_like(x := state["x"])
+        return rms_norm(lax.select(x > 0, x, state["zeros"]))
+
+    with jax.set_mesh(mesh := meshes.make_mesh(AxisType.Explicit, AxisType.Explicit)):
+        (x,) = meshes.put(mesh, [X], [P("a")])
+        ours, theirs = {"x": x}, {"x": x}
+        assert fuse(function).report(ours)[0].fused
+        harness.assert_close(fuse(function)(ours), function(theirs))
+    assert jax.tree.map(jax.typeof, ours) == jax.tree.map(jax.typeof, theirs)
+
+
+@pytest.mark.usefixtures("four_devices")
 def test_names_scopes_policies_and_shardings_stay():
     sharding = NamedSharding(meshes.make_mesh(AxisType.Auto, AxisType.Auto), P("a"))
 
@@ -171,8 +185,9 @@ def test_debug_nans_raises_as_it_does_without_fuse(wrap, check, spoil, name):
             wrap(fuse(lambda x: spoil(standardised(x)).sum()))(jnp.asarray(X))
 
 
-def test_under_disable_jit_it_runs_as_it_is_written():
-    fused = fuse(lambda x: float(rms_norm(x)[0, 0, 0]))
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["plain", "jitted"])
+def test_under_disable_jit_it_runs_as_it_is_written(wrap):
+    fused = fuse(wrap(lambda x: float(rms_norm(x)[0, 0, 0])))
     with jax.disable_jit():
         assert fused(jnp.asarray(X)) == rms_norm(jnp.asarray(X))[0, 0, 0]
         assert "disable_jit" in fuse(layer).report(X)[0].reason

@@ -134,5 +134,6 @@ def test_the_workflows_are_valid(tmp_path):
 def test_cibuildwheel_has_each_platform(system, architecture, tag):
     options = "--print-build-identifiers", "--platform", system, "--archs", architecture
     found = check(sys.executable, "-m", "cibuildwheel", *options, cwd=ROOT).stdout.split()
-    pythons = ["cp311", "cp312", "cp313", "cp314", *(["cp314t"] if system != "windows" else [])]
+    pythons = ["cp311", "cp312", "cp313", "cp314", "cp314t", "cp315", "cp315t"]
+    pythons = [each for each in pythons if not (system == "windows" and each.endswith("t"))]
     assert found == [f"{python}-{tag}" for python in pythons]
