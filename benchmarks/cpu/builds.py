@@ -1,9 +1,12 @@
-"""Times the installed CPU kernels beside another build, from another commit or compiler."""
+"""Times the installed CPU kernels beside those of another commit, compiler or instruction set."""
 
 import importlib.util
 import itertools
+import os
 import pathlib
+import shutil
 import statistics
+import tempfile
 from unittest import mock
 
 import jax
@@ -17,12 +20,17 @@ from jax_deepnorm._trial import timing
 OTHER = "other"  # In the place of a backend's name.
 
 
-def register_other(path: pathlib.Path) -> None:
-    spec = importlib.util.spec_from_file_location(f"{OTHER}.{modules.NATIVE.name}", path)
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+def register_other(path: pathlib.Path, instruction_set: str) -> str:
+    """Returns the instruction set that it will run, which is its best if none is named."""
+    with tempfile.TemporaryDirectory() as folder:
+        copy = shutil.copy(path, folder)  # One file is loaded only once, with one instruction set.
+        spec = importlib.util.spec_from_file_location(f"{OTHER}.{modules.NATIVE.name}", copy)
+        module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
     for target, capsule in module.cpu.items():
         jax.ffi.register_ffi_target(modules.target_name(OTHER, target), capsule)
+    with mock.patch.dict(os.environ, JAX_DEEPNORM_CPU_ISA=instruction_set):
+        return module.cpu_instruction_set()
 
 
 def other_timer(call: Call, case: cases.Case, dy: object, passes: str) -> timing.Timer:
@@ -55,12 +63,20 @@ def compare(
 
 def main() -> None:
     parser = times.parser_of_cases("benchmarks.cpu.builds", __doc__)
-    parser.add_argument("other", type=pathlib.Path, help="its file _jax_deepnorm_native.*")
+    installed = modules.NATIVE.load()
+    parser.add_argument(
+        "other",
+        nargs="?",
+        type=pathlib.Path,
+        default=installed.__file__,
+        help="its file _jax_deepnorm_native.*, if it is not the installed one",
+    )
+    parser.add_argument("--instruction-set", default="", help="the other build's, such as avx2")
     parser.add_argument("--passes", nargs="+", choices=times.PASSES, default=times.PASSES[:2])
     options = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
-    register_other(options.other)
-    print(printing.processor())
+    other = register_other(options.other, options.instruction_set)
+    print(f"{printing.processor()}; installed: {installed.cpu_instruction_set()}; other: {other}")
     for name, passes in itertools.product(options.calls, options.passes):
         call = CALLS[name]
         found = {
