@@ -96,18 +96,19 @@ def gemma(dtype: str) -> Model:
     return Model([variable.value for variable in model.trainable_variables], apply, len(norms))
 
 
+def haiku_network(tokens: Array, dtype: str, drop: Callable[[Array], Array] = lambda y: y) -> Array:
+    norm = functools.partial(hk.LayerNorm, -1, create_scale=True, create_offset=True)
+    initial = hk.initializers.VarianceScaling()
+    h = hk.Embed(VOCABULARY, WIDTH)(tokens).astype(dtype)
+    for _ in range(LAYERS):
+        y = norm()(h)
+        h += drop(hk.MultiHeadAttention(HEADS, WIDTH // HEADS, w_init=initial)(y, y, y))
+        h += drop(hk.Linear(WIDTH)(jax.nn.gelu(hk.Linear(4 * WIDTH)(norm()(h)))))
+    return norm()(h)
+
+
 def haiku(dtype: str) -> Model:
-    @hk.without_apply_rng
-    @hk.transform
-    def model(tokens: Array) -> Array:
-        norm = functools.partial(hk.LayerNorm, -1, create_scale=True, create_offset=True)
-        initial = hk.initializers.VarianceScaling()
-        h = hk.Embed(VOCABULARY, WIDTH)(tokens).astype(dtype)
-        for _ in range(LAYERS):
-            y = norm()(h)
-            h += hk.MultiHeadAttention(HEADS, WIDTH // HEADS, w_init=initial)(y, y, y)
-            h += hk.Linear(WIDTH)(jax.nn.gelu(hk.Linear(4 * WIDTH)(norm()(h))))
-        return norm()(h)
+    model = hk.without_apply_rng(hk.transform(functools.partial(haiku_network, dtype=dtype)))
 
     def apply(params: object, tokens: Array, wrap: Wrap) -> Array:
         with hk.intercept_methods(_interceptor(wrap)):

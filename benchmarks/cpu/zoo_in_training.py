@@ -68,19 +68,10 @@ def roberta(dtype: str) -> Model:
 
 
 def haiku(dtype: str) -> Model:
-    @hk.transform
-    def model(tokens: Array) -> Array:
-        norm = functools.partial(hk.LayerNorm, -1, create_scale=True, create_offset=True)
-        initial = hk.initializers.VarianceScaling()
-        h = hk.Embed(VOCABULARY, WIDTH)(tokens).astype(dtype)
-        for _ in range(LAYERS):
-            y = norm()(h)
-            y = hk.MultiHeadAttention(HEADS, WIDTH // HEADS, w_init=initial)(y, y, y)
-            h += hk.dropout(hk.next_rng_key(), RATE, y)
-            y = hk.Linear(WIDTH)(jax.nn.gelu(hk.Linear(4 * WIDTH)(norm()(h))))
-            h += hk.dropout(hk.next_rng_key(), RATE, y)
-        return norm()(h)
+    def drop(y: Array) -> Array:
+        return hk.dropout(hk.next_rng_key(), RATE, y)
 
+    model = hk.transform(functools.partial(zoo.haiku_network, dtype=dtype, drop=drop))
     params = model.init(jax.random.key(0), jnp.zeros((1, 1), int))
     return Model(params, lambda params, tokens, key: model.apply(params, key, tokens))
 

@@ -60,8 +60,12 @@ class Block:
 
     def dropout(self, a):
         mask, step = self.mask(), self.step
+
+        def select(*operands):  # A mutation may have left one of them smaller than the others.
+            return lax.select(*jnp.broadcast_arrays(*operands))
+
         return self.one_of(
-            lambda: lax.select(mask, step(a / KEEP), step(jnp.zeros_like(a))),
+            lambda: select(mask, step(a / KEEP), step(jnp.zeros_like(a))),
             lambda: jnp.where(mask, step((1 / KEEP) * a), 0),
             lambda: step(jnp.where(mask, a, 0)) / KEEP,
             lambda: step(mask.astype(a.dtype) * a) / KEEP,
