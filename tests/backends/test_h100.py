@@ -246,7 +246,7 @@ def test_with_many_rows_fuse_moves_and_holds_no_more_than_flax():
 
 @pytest.mark.parametrize(("form", "dtypes"), [("post-LayerNorm", "bfloat16"), ("RMSNorm", "mixed")])
 def test_a_fused_block_moves_and_holds_less_than_the_models_own(form, dtypes):
-    case = models.Case("stack", dtypes, form, models.DROPOUT, SHAPE, 2)
+    case = models.Case("stack", dtypes, form, models.DROPOUT, SHAPE, models.LAYERS["stack"])
     (moved, held), (flax_moved, flax_held) = (traffic.count(case, n) for n in ("default", "Flax"))
     assert moved < 0.95 * flax_moved and held <= flax_held
 
