@@ -9,7 +9,7 @@ MODELS := build/models
 FLOORS := jax==0.8.1 ml_dtypes==0.5.4 equinox==0.13.0 keras==3.11.0
 # The newest JAX needs Python 3.12 or later.
 NEWEST_PYTHON ?= $(shell prefix=$$(pyenv prefix $$(pyenv latest 3 2>/dev/null) 2>/dev/null) && echo $$prefix/bin/python || echo $(PYTHON))
-QUICK_AND_VERSIONED := versioned and not (slow or release or huge or models)
+QUICK := not (slow or release or huge or models)
 RUN := $(VENV)/bin/python -m
 NATIVE_SOURCES := pyproject.toml CMakeLists.txt $(wildcard toolchain/*.*) $(shell find xla_ffi -type f)
 CXX_FILES = $(shell find xla_ffi tests benchmarks -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
@@ -37,13 +37,13 @@ test-h100: h100-environment  ## Compiles for an H100, with nvcc but no card.
 
 # The second run has the autodiff that JAX will make its default.
 test-newest: newest-environment
-	$(NEWEST)/bin/python -m pytest -n auto -m "$(QUICK_AND_VERSIONED)"
-	JAX_REMAT3=1 JAX_CUSTOM_VJP3=1 $(NEWEST)/bin/python -m pytest -n auto -m "autodiff and not slow"
+	$(NEWEST)/bin/python -m pytest -n auto -m "versioned and $(QUICK)"
+	JAX_REMAT3=1 JAX_CUSTOM_VJP3=1 $(NEWEST)/bin/python -m pytest -n auto -m "autodiff and $(QUICK)"
 
 test-release: $(VENV)/installed-release newest-environment oldest-environment models-environment
 	$(RUN) pytest -n auto --dist loadfile -m release $(ARGS)
 	$(MODELS)/bin/python -m pytest -n auto -m models tests/fuse
-	$(OLDEST)/bin/python -m pytest -n auto -m "$(QUICK_AND_VERSIONED)"
+	$(OLDEST)/bin/python -m pytest -n auto -m "versioned and $(QUICK)"
 	$(NEWEST)/bin/python -m pytest -n auto -m "versioned and slow and not huge"
 
 lint: $(VENV)/installed-dev
