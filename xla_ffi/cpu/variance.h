@@ -20,7 +20,7 @@ auto IsCentred(Number mean, Number mean_square) {
 template <class Number>
 Number CentreFor(const Forward& call, Number mean) {
   if (!call.overflow_gives_zero) return mean;
-  return (mean >= -FLT_MAX) & (mean <= FLT_MAX) ? mean : 0;
+  return ((mean >= -FLT_MAX) & (mean <= FLT_MAX)) ? mean : 0;
 }
 
 template <class Number>
