@@ -20,6 +20,7 @@ import jax_deepnorm.equinox
 import jax_deepnorm.keras
 import jax_deepnorm.linen
 from jax_deepnorm._layers import drop_in
+from tests.numerics.test_replacements import assert_as_without_padding, masked_gradient, padded
 from tests.support import harness, oracle
 from tests.support.oracle import BF16, F16
 
@@ -357,3 +358,11 @@ def test_linen_takes_whatever_parameters_its_parent_does(name, dtype):
         ours, theirs = (getattr(library, name)().apply for library in (jax_deepnorm.linen, nn))
         y = harness.run("cpu", ours, variables, X, kernels=["fwd"])
         np.testing.assert_allclose(y, theirs(variables, X), atol=2e-4, strict=True)
+
+
+@pytest.mark.parametrize("name", ["LayerNorm", "RMSNorm"])
+def test_huge_padding_that_is_masked_later_changes_no_gradient(name):
+    x, variables = padded(40, jnp.float32)
+    ours, parent = (getattr(module, name)() for module in (jax_deepnorm.linen, nn))
+    found = harness.run("cpu", masked_gradient(ours.apply), variables, x)
+    assert_as_without_padding(found, parent.apply, variables, x, 1e-5)
