@@ -23,7 +23,8 @@ EXPECTED = (
 
 
 def _fail_if_unexpected(report):
-    if report.skipped and os.environ.get("CI") and not report.longrepr[2].endswith(EXPECTED):
+    did_not_run = report.skipped and not hasattr(report, "wasxfail")
+    if did_not_run and os.environ.get("CI") and not report.longrepr[2].endswith(EXPECTED):
         report.outcome, report.longrepr = "failed", f"CI does not allow this: {report.longrepr[2]}"
     return report
 
