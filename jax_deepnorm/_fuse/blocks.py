@@ -66,7 +66,7 @@ def widen(
         except Declined as reason:
             own_mask = str(reason)
         if keys and not block and not own_mask and _follows_a_dropout(graph, match.x):
-            own_mask = "it is not followed directly by a sum and the norm"
+            own_mask = "it is not followed directly by a sum of equal shapes, and the norm"
         if add and not block and takes_bare_sums and match.norm.rstd.is_centred:
             block = _bare(graph, match, add)
         if block:

@@ -63,7 +63,11 @@ def _programs_in(value: object) -> Iterator[Program]:
 
 def arguments(eqn: JaxprEqn, body: Program) -> dict[Var, Atom]:
     """The operand that each of the body's inputs starts as. Any others, as a cond's, come first."""
-    return dict(zip(reversed(closed(body).jaxpr.invars), reversed(eqn.invars), strict=False))
+    operands = list(eqn.invars)
+    if body is eqn.params.get("cond_jaxpr"):  # A while's condition lacks the body's constants.
+        start = eqn.params["cond_nconsts"]
+        del operands[start : start + eqn.params["body_nconsts"]]
+    return dict(zip(reversed(closed(body).jaxpr.invars), reversed(operands), strict=False))
 
 
 def unchanging(eqn: JaxprEqn, body: Program) -> list[Var]:

@@ -13,24 +13,35 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from jax_deepnorm._fuse import bodies, equations
+from jax_deepnorm import _compat
+from jax_deepnorm._fuse import bodies, equations, key_routes
 from jax_deepnorm._fuse.atoms import Atom, type_of, variables
 from jax_deepnorm._fuse.bodies import Program
+from jax_deepnorm._fuse.key_routes import Origin
 from jax_deepnorm._fuse.primitives import Role, is_bernoulli, may_be
+
+_RUN_ONCE = frozenset({"jit", "checkpoint", "remat", "remat2"})
+_KEEP_KEYS = frozenset(
+    {"random_wrap", "random_unwrap", "random_clone", "name", "stop_gradient"}
+    | {"device_put", "optimization_barrier", "sharding_constraint"}
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class Keys:
-    """For one level of the program. All levels share the first two fields."""
+    """For one level of the program. All levels share every field but the last."""
 
     _recipes: dict[Hashable, int]  # The number for each way of making a value.
     _uses: collections.Counter[Hashable]
+    _origins: dict[Hashable, list[Origin]]
+    _reached_twice: set[Hashable]
     _numbers: dict[Var, Hashable]
 
     @classmethod
     def of(cls, program: Program) -> Self:
-        keys = cls({}, collections.Counter(), _of_constants(program))
+        keys = cls({}, collections.Counter(), {}, set(), _of_constants(program))
         keys._uses.update(keys._all_uses(program))
+        keys._reached_twice.update(key_routes.reached_twice(keys._origins, keys._uses))
         return keys
 
     def inside(self, eqn: JaxprEqn, body: Program) -> Self:
@@ -43,11 +54,14 @@ class Keys:
         collections.deque(self._uses_in(steps), maxlen=0)
 
     def is_shared(self, key: Atom) -> bool:
-        return self._uses[self._number(key)] != 1
+        return self._is_shared(self._number(key))
 
     def which_are_shared(self, program: Program) -> tuple[bool, ...]:
         """For each use of a key in it. This is all that its rewriting depends on."""
-        return tuple(self._uses[number] != 1 for number in self._all_uses(program))
+        return tuple(map(self._is_shared, self._all_uses(program)))
+
+    def _is_shared(self, number: Hashable) -> bool:
+        return self._uses[number] != 1 or number in self._reached_twice
 
     def _number(self, atom: Atom) -> Hashable:
         return str(atom.val) if isinstance(atom, Literal) else self._numbers.get(atom, atom)
@@ -65,7 +79,7 @@ class Keys:
                 yield self._number(eqn.invars[0])
             elif _is_the_same_value(eqn):
                 self._numbers.update(zip(eqn.outvars, map(self._number, eqn.invars), strict=True))
-            elif inner and eqn.primitive.name == "jit":  # As if it were opened.
+            elif inner and _compat.primitive_of(eqn)[0] in _RUN_ONCE:  # As if it were opened.
                 keys, results = self.inside(eqn, inner[0]), bodies.closed(inner[0]).jaxpr.outvars
                 yield from keys._all_uses(inner[0], counts_results=False)
                 self._numbers.update(zip(eqn.outvars, map(keys._number, results), strict=True))
@@ -74,9 +88,22 @@ class Keys:
                     yield from self.inside(eqn, body)._all_uses(body)
                 self._number_results(eqn, recipe=tuple(map(id, inner)))
             else:
-                yield from map(self._number, filter(_may_be_a_key, eqn.invars))
+                arrays = list(map(self._number, filter(_may_be_a_key, eqn.invars)))
+                is_copied = key_routes.rearranges(eqn)
+                if not is_copied:
+                    yield from arrays
                 if any(map(_may_go_into_a_key, eqn.outvars)):
                     self._number_results(eqn, recipe=(eqn.primitive, str(eqn.params)))
+                if is_copied or may_be(eqn, Role.KEY):
+                    # The second operand of `fold_in` is only a number.
+                    self._note_origins(eqn, arrays if is_copied else arrays[:1], is_copied)
+
+    def _note_origins(self, eqn: JaxprEqn, arrays: list[Hashable], is_copied: bool) -> None:
+        for place, var in enumerate(eqn.outvars):
+            if _may_be_a_key(var):
+                region = key_routes.region_of(eqn, place)
+                origins = [Origin(array, region, is_copied) for array in arrays]
+                self._origins[self._number(var)] = origins
 
     def _number_results(self, eqn: JaxprEqn, recipe: Hashable) -> None:
         operands = tuple(map(self._number, eqn.invars))
@@ -93,8 +120,7 @@ def _of_constants(program: Program) -> dict[Var, Hashable]:
 
 
 def _is_the_same_value(eqn: JaxprEqn) -> bool:
-    is_wrapping = eqn.primitive.name in ("random_wrap", "random_unwrap")
-    return is_wrapping or may_be(eqn, Role.COPY | Role.PLACE)
+    return _compat.primitive_of(eqn)[0] in _KEEP_KEYS or may_be(eqn, Role.COPY | Role.PLACE)
 
 
 def _may_be_a_key(atom: Atom) -> bool:

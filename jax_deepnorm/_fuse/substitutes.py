@@ -8,17 +8,18 @@ import jax
 from jax_deepnorm import _compat
 from jax_deepnorm._fuse import holders
 from jax_deepnorm._fuse.tracing import Call
-from jax_deepnorm._fuse.trees import is_leaf, is_nnx, is_split, one_level, take_out
+from jax_deepnorm._fuse.trees import is_leaf, is_nnx, is_split, needs_a_tracer, one_level, take_out
 
 
 def _with_tracers(call: Call) -> Call:
-    """Inside a trace, `zeros_like` gives a split array's sharding only if that is a tracer."""
-    nodes, with_nodes = take_out(call, lambda node: is_nnx(node) or is_split(node))
-    return with_nodes(node if is_nnx(node) else _as_tracer(node) for node in nodes)
+    nodes, with_nodes = take_out(call, lambda node: is_nnx(node) or needs_a_tracer(node))
+    return with_nodes(node if is_nnx(node) else _as_tracer(cast(jax.Array, node)) for node in nodes)
 
 
-def _as_tracer(array: object) -> jax.Array:
-    return _compat.reshard(cast(jax.Array, array), jax.typeof(array).sharding)
+def _as_tracer(array: jax.Array) -> jax.Array:
+    if is_split(array):
+        return _compat.reshard(array, jax.typeof(array).sharding)
+    return cast(jax.Array, jax.random.clone(array))
 
 
 def run(given: Call, call: Call, modules: dict[int, object]) -> object:

@@ -17,7 +17,7 @@ from jax.extend.core import ClosedJaxpr
 
 from jax_deepnorm import _compat
 from jax_deepnorm._fuse import bodies, holders
-from jax_deepnorm._fuse.trees import Rebuild, is_leaf, is_split, take_out
+from jax_deepnorm._fuse.trees import Rebuild, is_leaf, needs_a_tracer, take_out
 
 Run = Callable[[ClosedJaxpr], Sequence[object]]  # Evaluates a program that has no arguments.
 
@@ -154,9 +154,6 @@ def program_of(function: Callable[[Call], object], call: Call) -> ClosedJaxpr:
 
 
 def _is_only_described(node: object) -> bool:
-    """NumPy would run its part of the model at once, which under `jit` it does not get to do.
-
-    A split array must be a tracer too, or `zeros_like` would lose its sharding.
-    """
+    """NumPy would run its part of the model at once, which under `jit` it does not get to do."""
     is_numpy = isinstance(node, np.ndarray) and jnp.issubdtype(node.dtype, jnp.floating)
-    return is_numpy or is_split(node) or isinstance(node, jax.ShapeDtypeStruct)
+    return is_numpy or needs_a_tracer(node) or isinstance(node, jax.ShapeDtypeStruct)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar, cast
 
 import jax
+import jax.numpy as jnp
 
 _Tree = TypeVar("_Tree")
 Rebuild = Callable[[Iterable[object]], _Tree]  # Puts new nodes in the places of those taken out.
@@ -51,10 +52,19 @@ def is_nnx(node: object) -> bool:
     return nnx is not None and isinstance(node, nnx.Pytree | nnx.Variable)
 
 
-def is_split(node: object) -> bool:
-    """Whether it is a concrete array that is split along an axis of an Explicit mesh."""
-    is_concrete = isinstance(node, jax.Array) and not isinstance(node, jax.core.Tracer)
-    return is_concrete and any(jax.typeof(node).sharding.spec)
+def needs_a_tracer(node: object) -> bool:
+    """Whether it is a concrete array that a trace could not treat as the function alone does.
+
+    `zeros_like` would lose a split array's sharding, and `a, b = keys` would raise.
+    """
+    if not isinstance(node, jax.Array) or isinstance(node, jax.core.Tracer):
+        return False
+    return is_split(node) or (node.ndim > 0 and jnp.issubdtype(node.dtype, jax.dtypes.prng_key))
+
+
+def is_split(array: jax.Array) -> bool:
+    """Whether it is split along an axis of an Explicit mesh."""
+    return any(jax.typeof(array).sharding.spec)
 
 
 def _always(value: object) -> _Builder:
