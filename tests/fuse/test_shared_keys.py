@@ -94,7 +94,8 @@ def test_an_array_of_keys_may_be_unpacked_outside_jit(make_key, takes_dropouts):
 
 
 DIFFERENT = {
-    "indices": lambda keys: [block(keys[index]) for index in (0, 1, -1)],
+    "indices": lambda keys: [block(keys[index]) for index in (0, 1, 3)],
+    "the last": lambda keys: (block(keys[0]), block(keys[-1])),
     "unpacked": lambda keys: [splitting_block(key) for key in keys],
     "a loop over the rest": lambda keys: (block(keys[0]), lax.map(block, keys[1:])),
     "halves": lambda keys: [lax.map(block, half) for half in jnp.split(keys, 2)],
@@ -108,6 +109,9 @@ DIFFERENT = {
 
 @EACH_KIND
 @pytest.mark.parametrize("name", DIFFERENT)
-def test_different_keys_of_one_array_are_not_shared(name, make_key):
+def test_different_keys_of_one_array_are_not_shared(name, make_key, request):
+    if name == "the last" and jax.__version_info__ < (0, 9):
+        reason = "This JAX traces a negative index, which could then be any key's."
+        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     found = fuse(DIFFERENT[name], dropout=True).report(split(make_key(0), 4))
     assert len(found) > 1 and all("dropout" in entry.parts for entry in found), found
