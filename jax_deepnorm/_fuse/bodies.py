@@ -15,8 +15,9 @@ from jax_deepnorm._fuse.equations import calling
 
 Program = ClosedJaxpr | Jaxpr  # A Jaxpr has no constants. From jax 0.12, the two are one class.
 
+_RUN_ONCE = frozenset({"jit", "checkpoint", "remat", "remat2"})
 # These primitives keep their bodies as traced programs, so a rewritten body must be traced again.
-_TRACED_AGAIN = frozenset({"jit", "scan", "while", "cond", "checkpoint", "remat", "remat2"})
+_TRACED_AGAIN = _RUN_ONCE | {"scan", "while", "cond"}
 # These evaluate their bodies whenever they are evaluated themselves.
 _EVALUATED = frozenset({"shard_map"})
 _CHECKPOINT_PARAMETERS = "jaxpr", "policy", "prevent_cse"
@@ -59,6 +60,11 @@ def _programs_in(value: object) -> Iterator[Program]:
             yield from _programs_in(each)
     elif (parameters := _compat.hijax_parameters(value)) is not None:
         yield from _programs_in(tuple(parameters.values()))
+
+
+def runs_once(eqn: JaxprEqn) -> bool:
+    """Whether its results are simply those of its one body."""
+    return _compat.primitive_of(eqn)[0] in _RUN_ONCE
 
 
 def arguments(eqn: JaxprEqn, body: Program) -> dict[Var, Atom]:

@@ -20,7 +20,6 @@ from jax_deepnorm._fuse.bodies import Program
 from jax_deepnorm._fuse.key_routes import Origin
 from jax_deepnorm._fuse.primitives import Role, is_bernoulli, may_be
 
-_RUN_ONCE = frozenset({"jit", "checkpoint", "remat", "remat2"})
 _KEEP_KEYS = frozenset(
     {"random_wrap", "random_unwrap", "random_clone", "name", "stop_gradient"}
     | {"device_put", "optimization_barrier", "sharding_constraint"}
@@ -79,7 +78,7 @@ class Keys:
                 yield self._number(eqn.invars[0])
             elif _is_the_same_value(eqn):
                 self._numbers.update(zip(eqn.outvars, map(self._number, eqn.invars), strict=True))
-            elif inner and _compat.primitive_of(eqn)[0] in _RUN_ONCE:  # As if it were opened.
+            elif inner and bodies.runs_once(eqn):  # As if it were opened.
                 keys, results = self.inside(eqn, inner[0]), bodies.closed(inner[0]).jaxpr.outvars
                 yield from keys._all_uses(inner[0], counts_results=False)
                 self._numbers.update(zip(eqn.outvars, map(keys._number, results), strict=True))
@@ -88,15 +87,19 @@ class Keys:
                     yield from self.inside(eqn, body)._all_uses(body)
                 self._number_results(eqn, recipe=tuple(map(id, inner)))
             else:
-                arrays = list(map(self._number, filter(_may_be_a_key, eqn.invars)))
-                is_copied = key_routes.rearranges(eqn)
-                if not is_copied:
-                    yield from arrays
-                if any(map(_may_go_into_a_key, eqn.outvars)):
-                    self._number_results(eqn, recipe=(eqn.primitive, str(eqn.params)))
-                if is_copied or may_be(eqn, Role.KEY):
-                    # The second operand of `fold_in` is only a number.
-                    self._note_origins(eqn, arrays if is_copied else arrays[:1], is_copied)
+                yield from self._uses_in_plain_step(eqn)
+
+    def _uses_in_plain_step(self, eqn: JaxprEqn) -> Iterator[Hashable]:
+        """To rearrange keys is not to use them, so only their route is noted."""
+        arrays = list(map(self._number, filter(_may_be_a_key, eqn.invars)))
+        is_copied = key_routes.rearranges(eqn)
+        if not is_copied:
+            yield from arrays
+        if any(map(_may_go_into_a_key, eqn.outvars)):
+            self._number_results(eqn, recipe=(eqn.primitive, str(eqn.params)))
+        if is_copied or may_be(eqn, Role.KEY):
+            # The second operand of `fold_in` is only a number.
+            self._note_origins(eqn, arrays if is_copied else arrays[:1], is_copied)
 
     def _note_origins(self, eqn: JaxprEqn, arrays: list[Hashable], is_copied: bool) -> None:
         for place, var in enumerate(eqn.outvars):

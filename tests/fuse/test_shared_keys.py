@@ -110,8 +110,8 @@ DIFFERENT = {
 @EACH_KIND
 @pytest.mark.parametrize("name", DIFFERENT)
 def test_different_keys_of_one_array_are_not_shared(name, make_key, request):
-    if name == "the last" and jax.__version_info__ < (0, 9):
+    if name == "the last" and jax.__version_info__ == (0, 8, 1):
         reason = "This JAX traces a negative index, which could then be any key's."
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
     found = fuse(DIFFERENT[name], dropout=True).report(split(make_key(0), 4))
     assert len(found) > 1 and all("dropout" in entry.parts for entry in found), found
