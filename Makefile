@@ -106,6 +106,11 @@ $(VENV)/bin/python:
 	$(PYTHON) -m venv $(VENV)
 
 # Python code comes from this directory, so only a native change needs a new install.
-$(VENV)/installed-%: $(NATIVE_SOURCES) | $(VENV)/bin/python
-	$(RUN) pip install --quiet ".[$*]" $(PIP_ARGS)
+$(VENV)/compiled: $(NATIVE_SOURCES) | $(VENV)/bin/python
+	$(RUN) pip install --quiet --no-deps . $(PIP_ARGS)
+	@touch $@
+
+# pip finds the package installed, and adds only what the extra needs.
+$(VENV)/installed-%: $(VENV)/compiled
+	$(RUN) pip install --quiet "jax_deepnorm[$*]" $(PIP_ARGS)
 	@touch $@ $(if $(filter dev release,$*),$(addprefix $(VENV)/installed-,demo test docs dev))
