@@ -11,8 +11,10 @@ ascend::Route RouteFor() { return {ascend::OffloadDeviceId(), std::nullopt}; }
 ascend::Route RouteFor(int32_t device, acl::Stream stream) { return {device, stream}; }
 
 // The operators would ignore an option that they lack, and write through a null result.
-void Require(const Call& call, bool fits) {
-  if (!fits) {
+template <class AnyCall>
+void Require(const AnyCall& call, bool has_the_operators_buffers) {
+  const CallKind operators_kind = call.rms ? CallKind::kNoBranch : CallKind::kBranch;
+  if (call.kind != operators_kind || !IsBare(call) || !has_the_operators_buffers) {
     throw std::invalid_argument(
         "on Ascend, a call must be the bare layer norm of x and gx with all four gradients, or the "
         "RMS norm of x with no beta and both gradients, and a backward must keep the inputs");
@@ -28,7 +30,7 @@ ffi::Error RunForward(ffi::RemainingArgs operands, ffi::RemainingRets results,
   return Guarded([&] {
     const Forward call =
         DecodeForward({operands, results}, {buffers, alpha, factor, threshold}, epsilon, true);
-    Require(call, IsBare(call) && !call.h && (call.rms ? !call.gx && !call.beta : !!call.gx));
+    Require(call, !(call.rms && call.beta));
     ascend::Run(call, RouteFor(where...));
   });
 }
@@ -39,9 +41,7 @@ ffi::Error RunBackward(ffi::RemainingArgs operands, ffi::RemainingRets results,
                        Where... where) {
   return Guarded([&] {
     const Backward call = DecodeBackward({operands, results}, {buffers, alpha, factor, threshold});
-    const bool fits_rms = call.h && !call.dh && !call.dx && !call.dbeta;
-    const bool fits_layer = !call.h && !call.y && call.dx && call.dbeta;
-    Require(call, IsBare(call) && call.dgamma && (call.rms ? fits_rms : fits_layer));
+    Require(call, call.dgamma && (call.rms ? !call.dbeta : call.dx && call.dbeta));
     ascend::Run(call, RouteFor(where...));
   });
 }

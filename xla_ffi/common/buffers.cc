@@ -235,6 +235,40 @@ void RequireNormAlone(bool is_alone, const char* missing) {
   if (!is_alone) Reject(missing, " must be among the buffers, unless this is the norm of x alone");
 }
 
+CallKind KindOfForward(const Named& operands, const Named& results) {
+  if (!operands.Find("gx")) return CallKind::kNoBranch;
+  return results.Find("h") ? CallKind::kReturnedSum : CallKind::kBranch;
+}
+
+CallKind KindOfBackward(const Named& operands, bool has_branch) {
+  if (operands.Find("y")) return CallKind::kSavedOutput;
+  if (!has_branch) return CallKind::kNoBranch;
+  return operands.Find("h") ? CallKind::kReturnedSum : CallKind::kBranch;
+}
+
+// Takes the operands from which this kind of backward rebuilds the normalised row.
+void DecodeSource(Backward& call, Named& operands, const Shapes& shapes) {
+  const auto take = [&](std::string_view name, DType type) {
+    return operands.Take(name).Data(shapes.activation, type);
+  };
+  switch (call.kind) {
+    case CallKind::kBranch:
+      call.x = take("x", call.x_type), call.gx = take("gx", call.gx_type);
+      break;
+    case CallKind::kNoBranch:
+      call.h = take("x", call.x_type);
+      break;
+    case CallKind::kReturnedSum:
+      call.h = take("h", call.x_type);
+      break;
+    case CallKind::kSavedOutput:
+      call.y = take("y", call.y_type);
+      call.beta = operands.Take("beta").Data(shapes.parameter, call.parameter_type);
+      return;
+  }
+  if (!call.rms) call.mean = operands.Take("mean").Floats(shapes.statistic);
+}
+
 }  // namespace
 
 Forward DecodeForward(const Buffers& buffers, Attributes attributes, float epsilon,
@@ -244,8 +278,9 @@ Forward DecodeForward(const Buffers& buffers, Attributes attributes, float epsil
     Reject("epsilon must be finite and not negative, got ", epsilon);
   }
   const Array x = operands.Take("x"), gamma = operands.Take("gamma"), y = results.Take("y");
-  const auto gx = operands.TakeAny("gx");
   Forward call{};
+  call.kind = KindOfForward(operands, results);
+  const auto gx = operands.TakeAny("gx");
   const Shapes shapes = Describe(call, x, gamma, attributes.alpha);
   call.x_type = x.type(), call.gx_type = gx.value_or(x).type(), call.y_type = y.type();
   call.extras = DecodeExtras(operands, shapes, attributes);
@@ -260,7 +295,8 @@ Forward DecodeForward(const Buffers& buffers, Attributes attributes, float epsil
   if (!call.rms) call.mean = results.Take("mean").Floats(shapes.statistic);
   call.beta = operands.AnyData("beta", shapes.parameter, call.parameter_type);
   if (!call.beta && !(call.rms && beta_optional)) Reject("beta must be among the buffers");
-  if (!gx) RequireNormAlone(IsBare(call) && call.alpha == 1 && !call.h, "gx");
+  if (call.kind == CallKind::kNoBranch)
+    RequireNormAlone(IsBare(call) && call.alpha == 1 && !call.h, "gx");
   operands.CheckAllTaken(), results.CheckAllTaken();
   return call;
 }
@@ -268,9 +304,10 @@ Forward DecodeForward(const Buffers& buffers, Attributes attributes, float epsil
 Backward DecodeBackward(const Buffers& buffers, Attributes attributes) {
   auto [operands, results] = ByName(buffers, attributes.buffers);
   const Array dy = operands.Take("dy"), gamma = operands.Take("gamma");
-  const auto of_branch = results.TakeAny("dgx");
-  const Array dgx = of_branch ? *of_branch : results.Take("dx");
+  const bool has_branch = results.Find("dgx");
+  const Array dgx = results.Take(has_branch ? "dgx" : "dx");
   Backward call{};
+  call.kind = KindOfBackward(operands, has_branch);
   const Shapes shapes = Describe(call, dy, gamma, attributes.alpha);
   call.gx_type = dgx.type(), call.y_type = dy.type();
   // A backward from y may have no array of x's dtype.
@@ -286,22 +323,17 @@ Backward DecodeBackward(const Buffers& buffers, Attributes attributes) {
   call.dalphas = results.AnyFloats("dalpha", shapes.parameter);
   call.dbias = results.AnyFloats("dbranch_bias", shapes.parameter);
   call.dscale = results.AnyFloats("dbranch_scale", shapes.parameter);
-  if ((call.y = operands.AnyData("y", shapes.activation, call.y_type))) {
-    call.beta = operands.Take("beta").Data(shapes.parameter, call.parameter_type);
-  } else {
-    call.h = of_branch ? operands.AnyData("h", shapes.activation, call.x_type)
-                       : operands.Take("x").Data(shapes.activation, call.x_type);
-    if (!call.rms) call.mean = operands.Take("mean").Floats(shapes.statistic);
-  }
-  if (call.h) call.dh = operands.AnyData("dh", shapes.activation, call.x_type);
   call.dx = results.AnyData("dx", shapes.activation, call.x_type);
-  if (!of_branch)
-    RequireNormAlone(IsBare(call) && call.alpha == 1 && !call.dh && call.gx_type == call.x_type,
-                     "dgx");
-  const bool from_inputs = !call.y && !call.h;
-  if (from_inputs || call.dalphas) call.x = operands.Take("x").Data(shapes.activation, call.x_type);
-  if (from_inputs || call.dscale)
-    call.gx = operands.Take("gx").Data(shapes.activation, call.gx_type);
+  DecodeSource(call, operands, shapes);
+  if (call.h) call.dh = operands.AnyData("dh", shapes.activation, call.x_type);
+
+  const bool is_norm_alone = IsBare(call) && !call.dh && !call.dx && call.gx_type == call.x_type;
+  if (!has_branch) RequireNormAlone(is_norm_alone && call.alpha == 1, "dgx");
+  // If only the norm read a plain returned sum, this is the backward of that norm alone.
+  if (call.kind == CallKind::kReturnedSum && is_norm_alone) call.kind = CallKind::kNoBranch;
+
+  if (call.dalphas && !call.x) call.x = operands.Take("x").Data(shapes.activation, call.x_type);
+  if (call.dscale && !call.gx) call.gx = operands.Take("gx").Data(shapes.activation, call.gx_type);
   operands.CheckAllTaken(), results.CheckAllTaken();
   return call;
 }

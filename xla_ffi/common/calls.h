@@ -23,6 +23,18 @@ struct Extras {
   float factor = 1;
 };
 
+// The decoders in buffers.cc decide a call's kind, from the buffers that it has.
+enum class CallKind : uint8_t {
+  // h is formed from x and gx, in the forward and again in the backward.
+  kBranch,
+  // h is the one input, and has no extras. A backward gets it as `h`, and its gradient is `dgx`.
+  kNoBranch,
+  // The forward stores h, and y is the norm of h as stored. The backward reads it, and may get dh.
+  kReturnedSum,
+  // Only a backward, which recovers the normalised row from y and beta.
+  kSavedOutput,
+};
+
 // Activations are [groups, rows, width], parameters [groups, width] and statistics [groups, rows].
 // All are dense, and no size is zero.
 struct Call {
@@ -33,38 +45,44 @@ struct Call {
   DType parameter_type;  // Of gamma and beta; their gradients are float32.
   float alpha;           // Unless the extras have alphas.
   bool rms = false;      // The norm subtracts no mean, and `mean` is null.
+  CallKind kind = CallKind::kBranch;
   Extras extras{};
 };
 
-// gx may be null. The call is then bare, alpha is 1, and no h is wanted.
 struct Forward : Call {
   float epsilon;
   // A row whose squares overflow has an rstd of NaN, because 0 would give a finite, wrong y. With
   // this, its mean and rstd are 0, so y is beta, as it is in a model's own formula. A first mean
   // that is not finite then counts as 0, so that only a NaN in the row makes its squares NaN.
   bool overflow_gives_zero = false;
-  const void *x, *gx, *gamma, *beta;
+  const void *x, *gx, *gamma, *beta;  // With no branch, gx is null and alpha is 1.
   void* y;
   float *mean, *rstd;
-  void* h = nullptr;  // If it is wanted, y is the norm of h as that is stored.
+  void* h = nullptr;  // A returned sum.
 };
 
-// The normalised row n comes from y and beta, or else from h and mean, or else from x, gx and mean.
-// dx and each sum may be null. dalphas needs x, and dscale gx. A norm with no branch is the norm of
-// a sum that is given: its x comes as h, and its dx as dgx.
+// dx and each sum are null if they are not wanted. In any kind, dalphas needs x, and dscale gx.
 struct Backward : Call {
   const void *dy, *x, *gx, *y, *gamma, *beta;
   const float *mean, *rstd;
   void *dx, *dgx;
   float *dbeta, *dgamma, *dalphas, *dbias, *dscale;
-  const void *h = nullptr, *dh = nullptr;  // With an h, there may be a dh.
+  const void *h = nullptr, *dh = nullptr;
 };
 
 // A backward's sums over rows.
 enum Sum { kDbeta, kDgamma, kDalphas, kDbias, kDscale, kSums };
 
-// The extras that a call uses, as a set of `Extras::Kind`. These functions are static because the
-// CPU's kernels are compiled for several instruction sets, and the linker must not swap the copies.
+// These functions are static because the CPU's kernels are compiled for several instruction sets,
+// and the linker must not swap the copies.
+
+// The array from which a backward rebuilds the normalised row n. With kBranch, gx joins it.
+static inline const void* StreamOf(const Backward& call) {
+  if (call.kind == CallKind::kSavedOutput) return call.y;
+  return call.kind == CallKind::kBranch ? call.x : call.h;
+}
+
+// The extras that a call uses, as a set of `Extras::Kind`.
 static inline unsigned ExtrasInUse(const Call& call) {
   // This names every field, so a new one does not compile until it has been added here.
   const auto& [alphas, bias, scale, row_keys, threshold, factor] = call.extras;

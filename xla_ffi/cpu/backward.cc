@@ -79,26 +79,27 @@ auto FromSum() {
   };
 }
 
-template <class X, class Gx, Kind kKind>
+template <class X, class Gx, Variant kVariant>
 auto FromInputs(const float* masks) {
   return [=](const Backward& call, const Tile& tile, int64_t r) {
     return NormalisedFromInputs(call, tile.first + r,
-                                ResidualOf<X, Gx, kKind>(call, tile, r, masks));
+                                ResidualOf<X, Gx, kVariant>(call, tile, r, masks));
   };
 }
 
 // Runs SumRows on the call's source of n.
-template <class X, class Gx, class Y, Kind kKind>
+template <class X, class Gx, class Y, Variant kVariant>
 void SumRowsOfCall(const Backward& call, const Tile& tile, Scratch& scratch,
                    const ColumnSums& sums) {
-  if (call.y) return SumRows<Y>(call, tile, FromOutput<Y>(scratch.inverse_gamma), scratch, sums);
-  if (call.h) {
+  if (call.kind == CallKind::kSavedOutput)
+    return SumRows<Y>(call, tile, FromOutput<Y>(scratch.inverse_gamma), scratch, sums);
+  if (call.kind == CallKind::kNoBranch || call.kind == CallKind::kReturnedSum) {
     if (!call.dgamma) return SumRows<Y>(call, tile, FromSum<X>(), scratch, sums);
     if (!call.dbeta) return SumRows<Y, Wanted::kDgamma>(call, tile, FromSum<X>(), scratch, sums);
     return SumRows<Y, Wanted::kBoth>(call, tile, FromSum<X>(), scratch, sums);
   }
-  const auto from_inputs = FromInputs<X, Gx, kKind>(scratch.masks);
-  if constexpr (kKind != Kind::kAny) {
+  const auto from_inputs = FromInputs<X, Gx, kVariant>(scratch.masks);
+  if constexpr (kVariant != Variant::kAny) {
     if (call.dbeta && call.dgamma)
       return SumRows<Y, Wanted::kBoth>(call, tile, from_inputs, scratch, sums);
   }
@@ -135,13 +136,12 @@ inline auto WholeGradient(const Backward& call, const Tile& tile, int64_t r,
 
 // These two are apart from the streaming stores, which on some processors any other store among
 // them slows severalfold.
-template <class X, class Gx, Kind kKind>
+template <class X, class Gx, Variant kVariant>
 DEEPNORM_PASS void AddToDbias(const Backward& __restrict call, const Tile& __restrict tile,
-                              const Scratch& __restrict scratch, float* dbias) {
+                              NextTile<Gx> next, const Scratch& __restrict scratch, float* dbias) {
   if (!dbias) __builtin_unreachable();
-  const NextTile<Gx> next(call, call.gx, tile);
   for (int64_t r = 0; r < tile.count; ++r) {
-    const auto residual = ResidualOf<X, Gx, kKind>(call, tile, r, scratch.masks);
+    const auto residual = ResidualOf<X, Gx, kVariant>(call, tile, r, scratch.masks);
     const auto dh = WholeGradient(call, tile, r, scratch);
     ForEachVector(tile.columns, next.Prefetcher(r), [=](int64_t i, auto lanes) {
       Add(dbias, i, lanes, residual.BranchGradient(dh(i), i, lanes));
@@ -153,7 +153,7 @@ template <class X, class Gx>
 DEEPNORM_PASS void AddToFactors(const Backward& __restrict call, const Tile& __restrict tile,
                                 const Scratch& __restrict scratch, float* dalphas, float* dscale) {
   for (int64_t r = 0; r < tile.count; ++r) {
-    const auto residual = ResidualOf<X, Gx, Kind::kAny>(call, tile, r, scratch.masks);
+    const auto residual = ResidualOf<X, Gx, Variant::kAny>(call, tile, r, scratch.masks);
     const auto dh = WholeGradient(call, tile, r, scratch);
     ForEachVector(tile.columns, kNoPrefetch, [=](int64_t i, auto lanes) {
       if (dalphas) AddProduct(dalphas, i, lanes, dh(i), Load(residual.x + i, lanes));
@@ -163,22 +163,22 @@ DEEPNORM_PASS void AddToFactors(const Backward& __restrict call, const Tile& __r
 }
 
 // A kBiased call that is not streamed may add to dbias here, which saves a pass.
-template <class X, class Gx, Kind kKind>
+template <class X, class Gx, Variant kVariant>
 DEEPNORM_PASS void WriteGradients(const Backward& __restrict call, const Tile& __restrict tile,
-                                  bool streamed, NextTile<X> next_x, NextTile<Gx> next_gx,
+                                  bool streamed, NextTile<X> next_stream, NextTile<Gx> next_gx,
                                   const Scratch& scratch, float* dbias) {
   for (int64_t r = 0; r < tile.count; ++r) {
-    const auto residual = ResidualOf<X, Gx, kKind>(call, tile, r, scratch.masks);
+    const auto residual = ResidualOf<X, Gx, kVariant>(call, tile, r, scratch.masks);
     const auto whole = WholeGradient(call, tile, r, scratch);
     X* dx = call.dx ? Row<X>(call.dx, tile.first + r, call.width) : nullptr;
     Gx* dgx = Row<Gx>(call.dgx, tile.first + r, call.width);
-    const auto prefetch = Both(next_x.Prefetcher(r), next_gx.Prefetcher(r));
+    const auto prefetch = Both(next_stream.Prefetcher(r), next_gx.Prefetcher(r));
     const auto of_x = [=](Floats dh, int64_t i, auto lanes) {
       return dh * residual.Alpha(i, lanes);
     };
     const auto of_gx = [=](Floats dh, int64_t i, auto lanes) {
       const Floats gradient = residual.BranchGradient(dh, i, lanes);
-      if (kKind == Kind::kBiased && !std::is_same_v<decltype(lanes), Streamed>)
+      if (kVariant == Variant::kBiased && !std::is_same_v<decltype(lanes), Streamed>)
         Add(dbias, i, lanes, gradient);
       return gradient;
     };
@@ -204,34 +204,56 @@ DEEPNORM_PASS void WriteGradientOfSum(const Backward& __restrict call, const Til
   }
 }
 
-template <class X, class Gx, class Y, Kind kKind>
+enum class Pass { kNone, kFillMasks, kAddToDbias, kWriteGradients };
+
+// Which pass prefetches the stream, and which gx. A pass that works only on scratch leaves memory
+// idle, so it takes one of them if it runs. dy and dh are prefetched by the passes that read them.
+struct PrefetchedBy {
+  Pass stream = Pass::kWriteGradients, gx = Pass::kWriteGradients;
+};
+
+template <class X, class Y>
+PrefetchedBy PlanPrefetches(const Backward& call, bool dropout, bool dbias_apart) {
+  PrefetchedBy by;
+  if (dropout) by.stream = Pass::kFillMasks;
+  if (dbias_apart) by.gx = Pass::kAddToDbias;
+  // The passes prefetch the stream as an array of X, so a narrower y is left to the hardware.
+  if (call.kind == CallKind::kSavedOutput && sizeof(Y) != sizeof(X)) by.stream = Pass::kNone;
+  return by;
+}
+
+template <class X, class Gx, class Y, Variant kVariant>
 void BackwardTiles(const Backward& call, RowRange rows, Scratch& scratch, const ColumnSums& sums) {
   const bool dropout = call.extras.row_keys;
   const bool streamed = ShouldStream<X>(call, 5, call.dx) && ShouldStream<Gx>(call, 5, call.dgx);
-  const bool dbias_apart = call.dbias && (streamed || kKind != Kind::kBiased);
-  // It is prefetched as an array of X, and a narrower y is left to the hardware.
-  const void* stream = call.y   ? (sizeof(Y) == sizeof(X) ? call.y : nullptr)
-                       : call.h ? call.h
-                                : call.x;
+  const bool dbias_apart = call.dbias && (streamed || kVariant != Variant::kBiased);
+  const PrefetchedBy by = PlanPrefetches<X, Y>(call, dropout, dbias_apart);
+  const void* stream = StreamOf(call);
+  const auto next_stream = [&](const Tile& tile, Pass pass) {
+    return NextTile<X>(call, stream, tile).OnlyIf(pass == by.stream);
+  };
+  const auto next_gx = [&](const Tile& tile, Pass pass) {
+    return NextTile<Gx>(call, call.gx, tile).OnlyIf(pass == by.gx);
+  };
   const auto read = [&](const Tile& tile) {
-    if (dropout) FillMasks<X>(call, tile, stream, scratch.masks);
-    SumRowsOfCall<X, Gx, Y, kKind>(call, tile, scratch, sums);
+    if (dropout) FillMasks(call, tile, next_stream(tile, Pass::kFillMasks), scratch.masks);
+    SumRowsOfCall<X, Gx, Y, kVariant>(call, tile, scratch, sums);
   };
   const auto write = [&](const Tile& tile) {
-    if constexpr (kKind == Kind::kBare && std::is_same_v<X, Gx>) {
+    if constexpr (kVariant == Variant::kBare && std::is_same_v<X, Gx>) {
       if (call.dh && !call.dx) return WriteGradientOfSum<X>(call, tile, streamed, scratch);
     }
     if (call.dh) AddCotangentOfSum<X>(call, tile, scratch);
-    if constexpr (kKind != Kind::kBare) {
-      if (dbias_apart) AddToDbias<X, Gx, kKind>(call, tile, scratch, sums.to[kDbias]);
+    if constexpr (kVariant != Variant::kBare) {
+      if (dbias_apart)
+        AddToDbias<X, Gx, kVariant>(call, tile, next_gx(tile, Pass::kAddToDbias), scratch,
+                                    sums.to[kDbias]);
       if (call.dalphas || call.dscale)
         AddToFactors<X, Gx>(call, tile, scratch, sums.to[kDalphas], sums.to[kDscale]);
     }
-    // The other passes prefetch what they can, and this one the rest.
-    const NextTile<X> next_x(call, dropout ? nullptr : stream, tile);
-    const NextTile<Gx> next_gx(call, dbias_apart ? nullptr : call.gx, tile);
-    WriteGradients<X, Gx, kKind>(call, tile, streamed, next_x, next_gx, scratch,
-                                 dbias_apart ? nullptr : sums.to[kDbias]);
+    WriteGradients<X, Gx, kVariant>(call, tile, streamed, next_stream(tile, Pass::kWriteGradients),
+                                    next_gx(tile, Pass::kWriteGradients), scratch,
+                                    dbias_apart ? nullptr : sums.to[kDbias]);
   };
   ReadAndWriteInTurns(rows, call.width, read, write);
 }
@@ -240,10 +262,10 @@ void BackwardTiles(const Backward& call, RowRange rows, Scratch& scratch, const 
 template <class X, class Gx, class Y>
 void BackwardChunk(const Backward& call, RowRange rows, Scratch& scratch, const ColumnSums& sums) {
   for (float* sum : sums.to) Clear(sum, 0, call.width);
-  const bool is_alone =
-      call.h && !call.dh && !call.dx && IsBare(call) && call.gx_type == call.x_type;
-  if (is_alone && call.width <= kMaxNarrowWidth) return RunNarrowBackward(call, rows, sums);
-  WithKind(call, [&](auto kind) { BackwardTiles<X, Gx, Y, kind>(call, rows, scratch, sums); });
+  if (call.kind == CallKind::kNoBranch && call.width <= kMaxNarrowWidth)
+    return RunNarrowBackward(call, rows, sums);
+  WithVariant(call,
+              [&](auto variant) { BackwardTiles<X, Gx, Y, variant>(call, rows, scratch, sums); });
 }
 
 template <class X, class Gx, class Y>
@@ -272,7 +294,7 @@ void BackwardRows(const Backward& call, RowRange rows, Scratch& scratch, ColumnS
 
 void RunBackward(const Backward& call, RowRange rows, float* memory, ColumnSums sums) {
   Scratch scratch(call, memory);
-  if (call.y) {
+  if (call.kind == CallKind::kSavedOutput) {
     const auto inverse = InverseGamma(call, rows.group);
     ForEachVector({0, call.width}, kNoPrefetch, [=](int64_t i, auto lanes) {
       Store(scratch.inverse_gamma + i, inverse(i, lanes));

@@ -11,7 +11,7 @@ template <class F>
 void WithSource(const Backward& call, int64_t group, F f) {
   WithElementTypes<BF16, F16>(call, [&](auto x, auto gx, auto y) {
     using X = decltype(x);
-    using Bare = Residual<X, decltype(gx), Kind::kBare>;
+    using Bare = Residual<X, decltype(gx), Variant::kBare>;
     const auto from_output = [&](int64_t row) {
       return NormalisedFromOutput<decltype(y)>(call, group, row, InverseGamma(call, group));
     };
@@ -19,7 +19,9 @@ void WithSource(const Backward& call, int64_t group, F f) {
       return NormalisedFromInputs(call, row, Bare(call, group, row, nullptr));
     };
     const auto from_sum = [&](int64_t row) { return NormalisedFromSum<X>(call, row); };
-    call.y ? f(x, gx, y, from_output) : call.h ? f(x, gx, y, from_sum) : f(x, gx, y, from_inputs);
+    if (call.kind == CallKind::kSavedOutput) return f(x, gx, y, from_output);
+    if (call.kind == CallKind::kBranch) return f(x, gx, y, from_inputs);
+    return f(x, gx, y, from_sum);
   });
 }
 

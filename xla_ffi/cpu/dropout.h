@@ -99,8 +99,7 @@ inline void FillMask(const Call& call, int64_t row, Columns columns, float* mask
 
 template <class X>
 DEEPNORM_PASS void FillMasks(const Call& __restrict call, const Tile& __restrict tile,
-                             const void* to_prefetch, float* masks) {
-  const NextTile<X> next(call, to_prefetch, tile);
+                             NextTile<X> next, float* masks) {
   for (int64_t r = 0; r < tile.count; ++r) {
     FillMask(call, tile.first + r, tile.columns, masks + r * tile.stride, next.Prefetcher(r));
   }

@@ -17,18 +17,16 @@ struct TileRows {
 
 // Adds to each row's sums of h and of its squares. If there is a branch, leaves h in scratch.
 // kRounds rounds h to X.
-template <class X, class Gx, Kind kKind, bool kRounds>
+template <class X, class Gx, Variant kVariant, bool kRounds>
 DEEPNORM_PASS void SumRows(const Forward& __restrict call, const Tile& __restrict tile,
-                           const void* to_prefetch, const float* masks, float* scratch,
-                           Sums* sums) {
-  const NextTile<X> next(call, to_prefetch, tile);
+                           NextTile<X> next, const float* masks, float* scratch, Sums* sums) {
   for (int64_t r = 0; r < tile.count; ++r) {
-    const auto residual = ResidualOf<X, Gx, kKind>(call, tile, r, masks);
+    const auto residual = ResidualOf<X, Gx, kVariant>(call, tile, r, masks);
     float* h = scratch + r * tile.stride;
     const auto add = [=](int64_t i, auto lanes, Floats& sum, Floats& square) {
       const Floats exact = ZeroPastEnd(residual(i, lanes), lanes);
       const Floats value = kRounds ? Round(exact, X{}) : exact;
-      if (kKind != Kind::kAlone) Store(h + i, value);
+      if (kVariant != Variant::kAlone) Store(h + i, value);
       sum += value;
       square = MulAdd(value, value, square);
     };
@@ -85,7 +83,7 @@ DEEPNORM_PASS void WriteOutput(const Forward& __restrict call, const Tile& __res
                                TileRows<H> h, NextTile<Next> next) {
   const float* gamma = Row<float>(call.gamma, tile.group, call.width);
   const float* beta = Row<float>(call.beta, tile.group, call.width);
-  const bool streamed = ShouldStream<Y>(call, call.gx ? 3 : 2, call.y);
+  const bool streamed = ShouldStream<Y>(call, call.kind == CallKind::kNoBranch ? 2 : 3, call.y);
   for (int64_t r = 0; r < tile.count; ++r) {
     const int64_t row = tile.first + r;
     const float mean = call.rms ? 0 : call.mean[row], rstd = call.rstd[row];
@@ -106,7 +104,7 @@ void NormaliseRows(const Forward& call, RowRange rows, float* scratch) {
     return TileRows<X>{Row<X>(call.x, tile.first, call.width), call.width};
   };
   const auto read = [&](const Tile& tile) {
-    SumRows<X, X, Kind::kAlone, false>(call, tile, nullptr, scratch, scratch, sums);
+    SumRows<X, X, Variant::kAlone, false>(call, tile, NextTile<X>(), scratch, scratch, sums);
     if (tile.columns.end == call.width) FindStatistics(call, tile, x(tile), sums);
   };
   const auto write = [&](const Tile& tile) {
@@ -115,20 +113,21 @@ void NormaliseRows(const Forward& call, RowRange rows, float* scratch) {
   ReadAndWriteInTurns(rows, call.width, read, write);
 }
 
-template <class X, class Gx, class Y, Kind kKind>
+template <class X, class Gx, class Y, Variant kVariant>
 void AddAndNormaliseRows(const Forward& call, RowRange rows, float* masks, float* scratch) {
-  const bool dropout = call.extras.row_keys;
+  const bool dropout = call.extras.row_keys, returns_sum = call.kind == CallKind::kReturnedSum;
   const auto sum_rows =
-      call.h ? SumRows<X, Gx, kKind, sizeof(X) == 2> : SumRows<X, Gx, kKind, false>;
+      returns_sum ? SumRows<X, Gx, kVariant, sizeof(X) == 2> : SumRows<X, Gx, kVariant, false>;
   Sums sums[kMaxTileRows];
   const auto h = [&](const Tile& tile) { return TileRows<float>{scratch, tile.stride}; };
   const auto read = [&](const Tile& tile) {
-    if (dropout) FillMasks<X>(call, tile, call.x, masks);
-    sum_rows(call, tile, dropout ? nullptr : call.x, masks, scratch, sums);
+    const NextTile<X> next_x(call, call.x, tile);
+    if (dropout) FillMasks(call, tile, next_x, masks);
+    sum_rows(call, tile, next_x.OnlyIf(!dropout), masks, scratch, sums);
     if (tile.columns.end == call.width) FindStatistics(call, tile, h(tile), sums);
   };
   const auto write = [&](const Tile& tile) {
-    if (call.h) WriteSums<X>(call, tile, h(tile));
+    if (returns_sum) WriteSums<X>(call, tile, h(tile));
     WriteOutput<Y>(call, tile, h(tile), NextTile<Gx>(call, call.gx, tile));
   };
   ReadAndWriteInTurns(rows, call.width, read, write);
@@ -137,14 +136,15 @@ void AddAndNormaliseRows(const Forward& call, RowRange rows, float* masks, float
 }  // namespace
 
 void RunForward(const Forward& call, RowRange rows, float* scratch) {
-  if (!call.gx && call.width <= kMaxNarrowWidth) return RunNarrowForward(call, rows);
+  const bool has_branch = call.kind != CallKind::kNoBranch;
+  if (!has_branch && call.width <= kMaxNarrowWidth) return RunNarrowForward(call, rows);
   WithElementTypes<BF16, F16>(call, [&](auto x, auto gx, auto y) {
     using X = decltype(x);
     using Gx = decltype(gx);
     using Y = decltype(y);
-    if (!call.gx) return NormaliseRows<X, Y>(call, rows, scratch);
-    WithKind(call, [&](auto kind) {
-      AddAndNormaliseRows<X, Gx, Y, kind>(call, rows, scratch, scratch + MaskFloats(call));
+    if (!has_branch) return NormaliseRows<X, Y>(call, rows, scratch);
+    WithVariant(call, [&](auto variant) {
+      AddAndNormaliseRows<X, Gx, Y, variant>(call, rows, scratch, scratch + MaskFloats(call));
     });
   });
   Fence();

@@ -10,22 +10,22 @@ namespace deepnorm::cpu {
 namespace {
 
 // Options are chosen at run time, by branches that always go the same way. Several of them for each
-// vector cost as much as the arithmetic, so the two commonest kinds of call are compiled apart.
+// vector cost as much as the arithmetic, so the two commonest sets of them are compiled apart.
 // kBiased has a bias, and perhaps dropout and a factor. kAlone, for a forward, has no branch.
-enum class Kind { kBare, kBiased, kAny, kAlone };
+enum class Variant { kBare, kBiased, kAny, kAlone };
 
-// Calls f(kind), with the call's Kind as a constant.
+// Calls f(variant), with the call's Variant as a constant.
 template <class Call, class F>
-void WithKind(const Call& call, F f) {
-  if (IsBare(call)) return f(std::integral_constant<Kind, Kind::kBare>{});
+void WithVariant(const Call& call, F f) {
+  if (IsBare(call)) return f(std::integral_constant<Variant, Variant::kBare>{});
   if (call.extras.bias && IsBare(call, Extras::kBias | Extras::kDropout | Extras::kFactor))
-    return f(std::integral_constant<Kind, Kind::kBiased>{});
-  return f(std::integral_constant<Kind, Kind::kAny>{});
+    return f(std::integral_constant<Variant, Variant::kBiased>{});
+  return f(std::integral_constant<Variant, Variant::kAny>{});
 }
 
-template <class X, class Gx, Kind kKind>
+template <class X, class Gx, Variant kVariant>
 struct Residual {
-  static constexpr bool kBare = kKind == Kind::kBare, kAny = kKind == Kind::kAny;
+  static constexpr bool kBare = kVariant == Variant::kBare, kAny = kVariant == Variant::kAny;
 
   // `row_mask` is where FillMask puts this row's.
   template <class Call>
@@ -64,7 +64,7 @@ struct Residual {
 
   template <class Lanes>
   Floats operator()(int64_t i, Lanes lanes) const {
-    if (kKind == Kind::kAlone) return Load(x + i, lanes);
+    if (kVariant == Variant::kAlone) return Load(x + i, lanes);
     return MulAdd(Alpha(i, lanes), Load(x + i, lanes), Scale(Unscaled(i, lanes), i, lanes));
   }
 
@@ -80,9 +80,9 @@ struct Residual {
 };
 
 // For a tile's row r. `masks` is where FillMasks put the tile's.
-template <class X, class Gx, Kind kKind, class Call>
-Residual<X, Gx, kKind> ResidualOf(const Call& call, const Tile& tile, int64_t r,
-                                  const float* masks) {
+template <class X, class Gx, Variant kVariant, class Call>
+Residual<X, Gx, kVariant> ResidualOf(const Call& call, const Tile& tile, int64_t r,
+                                     const float* masks) {
   return {call, tile.group, tile.first + r, masks + r * tile.stride};
 }
 

@@ -96,11 +96,12 @@ const T* RowIfAny(const void* array, int64_t row, int64_t width) {
   return array ? Row<T>(array, row, width) : nullptr;
 }
 
-// Prefetches an array's next tile, if there is an array and such a tile. A prefetch cannot fault,
-// so the last ones may pass the array's end.
+// Prefetches an array's next tile, if the call has that array and such a tile. A prefetch cannot
+// fault, so the last ones may pass the array's end.
 template <class T>
 class NextTile {
  public:
+  NextTile() = default;  // It prefetches nothing.
   NextTile(const Call& call, const void* array, const Tile& tile)
       : row_bytes_(call.width * sizeof(T)) {
     const int64_t next = tile.first * call.width + tile.to_next;
@@ -108,6 +109,9 @@ class NextTile {
         tile.to_next <= kMaxPrefetchDistance)
       first_ = reinterpret_cast<const char*>(static_cast<const T*>(array) + next);
   }
+
+  // For an array that either of two passes may prefetch.
+  NextTile OnlyIf(bool is_this_pass) const { return is_this_pass ? *this : NextTile(); }
 
   // For a loop over this tile's row r.
   auto Prefetcher(int64_t r) const {
@@ -121,7 +125,7 @@ class NextTile {
 
  private:
   const char* first_ = nullptr;
-  int64_t row_bytes_;
+  int64_t row_bytes_ = 0;
 };
 
 template <class First, class Second>

@@ -20,8 +20,8 @@ __host__ __device__ DType TypeOf(int input, const Backward& call, const Types& t
 
 struct Inputs {
   explicit Inputs(const Backward& call) {
-    arrays[kStream] = call.y ? call.y : (call.h ? call.h : call.x);  // Whichever n comes from.
-    if (!call.y && !call.h) arrays[kGx] = call.gx;
+    arrays[kStream] = StreamOf(call);
+    if (call.kind == CallKind::kBranch) arrays[kGx] = call.gx;
     arrays[kDy] = call.dy, arrays[kDh] = call.dh;
     if (call.dalphas) arrays[kXAgain] = call.x;
     if (call.dscale) arrays[kGxAgain] = call.gx;

@@ -119,6 +119,8 @@ class Problem {
     static_cast<Call&>(f) = call_;
     f.epsilon = request_.epsilon;
     f.x = input(0), f.gamma = input(3), f.beta = input(4);
+    f.kind = request_.has_branch ? CallKind::kBranch : CallKind::kNoBranch;
+    if (request_.return_sum) f.kind = CallKind::kReturnedSum;
     if (request_.has_branch) f.gx = input(1);
     f.y = fresh(elements, call_.y_type);
     if (!call_.rms) f.mean = fresh(rows);
@@ -128,6 +130,7 @@ class Problem {
     for (int from_output = 0; from_output < sources; ++from_output) {
       Backward b{};
       static_cast<Call&>(b) = call_;
+      b.kind = from_output ? CallKind::kSavedOutput : f.kind;
       b.dy = input(2), b.gamma = f.gamma, b.rstd = f.rstd;
       if (from_output) b.y = f.y, b.beta = f.beta;
       if (!from_output) b.mean = f.mean;
