@@ -5,12 +5,16 @@ import numpy as np
 import pytest
 
 from jax_deepnorm import export_checks
-from jax_deepnorm._backends import ascend, overflow
+from jax_deepnorm._backends.ascend import backend, overflow, probe
 from tests.support import forms, harness, oracle
 from tests.support.oracle import BF16, F16, F32
 
 NORMS = "layer", "rms"
 WIDTH = 64
+
+
+def saturates(norm):
+    return probe.saturates(backend._Unguarded, "cpu", norm)
 
 
 def spoilt(dtype):
@@ -96,7 +100,7 @@ def test_each_scale_is_right_or_nan(route, norm):
 
 def test_tiny_rows_are_right_or_nan(route):
     check_tiny_rows(route)
-    assert not ascend._saturates("cpu", "layer")  # So this card is spared the checks for inf.
+    assert not saturates("layer")  # So this card is spared the checks for inf.
 
 
 @pytest.mark.parametrize("norm", NORMS)
@@ -131,7 +135,7 @@ def test_a_card_that_saturates(cann, tmp_path, soc):
                 check_nan_in_dy(route, norm)
                 check_nan_in_parameters(route, norm)
                 replacements.check_padding(route, norm, 40, F32)
-                assert ascend._saturates("cpu", norm)
+                assert saturates(norm)
             check_tiny_rows(route)
         loaded = jax.export.deserialize(bytearray(pathlib.Path(sys.argv[1]).read_bytes()))
         assert_only_odd_rows_are_nan(loaded.call(*spoilt(F32)), *spoilt(F32), "rms")

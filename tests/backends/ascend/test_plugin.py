@@ -87,7 +87,8 @@ def test_a_plugin_from_the_environment_is_said_to_get_no_handlers(cann):
         jax.devices()  # Before JAX can try to load the plugins below.
         real_devices = jax.local_devices
         jax.local_devices = lambda backend: real_devices(backend=backend.replace("npu", "cpu"))
-        jax_deepnorm._backends.ascend._probe = lambda platform, _: "not found" * (platform == "npu")
+        from jax_deepnorm._backends.ascend import probe
+        probe._failure = lambda backend, platform, norm: "not found" * (platform == "npu")
         os.environ["PJRT_NAMES_AND_LIBRARY_PATHS"] = "other:/a.so,npu:/b.so"
         print(jax_deepnorm.backends()[3].details)
     """
