@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -46,37 +47,54 @@ def _fused(op: Operation, dtypes: _DTypes, arrays: Arrays) -> Arrays:
     return _outputs_alone(op, arrays)
 
 
+class _Flags(NamedTuple):
+    """Booleans that the forward rule passes to the backward rule, at trace time.
+
+    A static residual cannot carry them. JAX remembers only the last tree structure that the forward
+    rule returned, even where a cached jaxpr is differentiated in several ways. It does remember
+    each way's shapes, so the booleans are the shape of an array with no elements.
+    """
+
+    empty: Array
+
+    @classmethod
+    def of(cls, flags: Iterable[bool]) -> Self:
+        return cls(jax.lax.full((0, *map(int, flags)), 0, np.float32))
+
+    def read(self) -> list[bool]:
+        return [size == 1 for size in self.empty.shape[1:]]
+
+
+class _Residuals(NamedTuple):
+    """Their tree structure is the same whatever is differentiated, for the same reason."""
+
+    saved: Arrays  # All that a backward might read. What this one will not is an empty array.
+    is_differentiated: _Flags  # For each operand, in the order of `dtypes`.
+
+
 def _forward(
     op: Operation, dtypes: _DTypes, primals: Mapping[str, CustomVJPPrimal]
-) -> tuple[Arrays, tuple[Arrays, Array]]:
-    """The forward rule. Its residuals have the same tree structure whatever is differentiated.
-
-    JAX remembers only the last structure that this returned, even where a cached jaxpr is
-    differentiated in several ways. So every residual that the backward might need has an entry, and
-    an empty array stands in for those that it will not read. That array's shape also tells the
-    backward which operands are differentiated: after the leading 0, it has a 1 or a 0 for each.
-    """
+) -> tuple[Arrays, _Residuals]:
     known = reverse.forward(op, {name: primal.value for name, primal in primals.items()})
     differentiated = [  # JAX may call an integer operand perturbed, such as dropout's key.
         name
         for name, dtype in dtypes
         if primals[name].perturbed and jnp.issubdtype(dtype, jnp.floating)
     ]
-    read = gradients.kept(op, differentiated)
-    is_differentiated = [int(name in differentiated) for name, _ in dtypes]
-    empty = jax.lax.full((0, *is_differentiated), 0, np.float32)
-    saved = {name: known[name] if name in read else empty for name in gradients.kept(op, primals)}
-    return _outputs_among(op, known), (saved, empty)
+    flags = _Flags.of(name in differentiated for name, _ in dtypes)
+    read, might_be_read = gradients.kept(op, differentiated), gradients.kept(op, primals)
+    saved = {name: known[name] if name in read else flags.empty for name in might_be_read}
+    return _outputs_among(op, known), _Residuals(saved, is_differentiated=flags)
 
 
 def _backward(
     op: Operation,
     dtypes: _DTypes,
-    residuals: tuple[Arrays, Array],
+    residuals: _Residuals,
     cotangents: Mapping[str, Array | SymbolicZero],
 ) -> tuple[Mapping[str, Array | None]]:
-    saved, empty = residuals
-    differentiated = set(itertools.compress(dict(dtypes), empty.shape[1:]))
+    saved, is_differentiated = residuals
+    differentiated = set(itertools.compress(dict(dtypes), is_differentiated.read()))
     given = {
         name: ad.Zero(each.aval) if isinstance(each, SymbolicZero) else each
         for name, each in cotangents.items()
