@@ -17,6 +17,15 @@ NEWEST_TESTED_FFI = (0, 6)
 # jaxpr. In versions that have `jax.Inline`, True no longer does that.
 INLINE_WHILE_TRACING = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
 
+# A Jaxpr has no constants. From jax 0.12, the two are one class.
+Program = jax.extend.core.ClosedJaxpr | jax.extend.core.Jaxpr
+
+CHECKPOINT_NAMES = (
+    "checkpoint",
+    "remat",
+    "remat2",
+)  # Those that `jax.checkpoint`'s primitive has had.
+
 
 class ManualAxes(NamedTuple):
     """The `shard_map` axes along which an array is varying, reduced or unreduced, by its type.
@@ -91,6 +100,13 @@ def scan_constants(eqn: jax.extend.core.JaxprEqn) -> int:
     if "num_consts" in eqn.params:
         return int(eqn.params["num_consts"])
     return len(eqn.params["ft_in"].unpack()[0])
+
+
+def one_for_each_operand(eqn: jax.extend.core.JaxprEqn) -> list[jax.extend.core.JaxprEqn]:
+    """jax 0.8.1 gives one `pvary` several operands. Any other equation stays as it is."""
+    if eqn.primitive.name != "pvary" or len(eqn.outvars) == 1:
+        return [eqn]
+    return [eqn.replace([a], [b]) for a, b in zip(eqn.invars, eqn.outvars, strict=True)]
 
 
 # Under JAX_REMAT3 and JAX_CUSTOM_VJP3, these are objects in one primitive's parameters.

@@ -9,13 +9,12 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
 from jax_deepnorm import _compat
+from jax_deepnorm._compat import Program
 from jax_deepnorm._fuse import primitives
 from jax_deepnorm._fuse.atoms import Atom
 from jax_deepnorm._fuse.equations import calling
 
-Program = ClosedJaxpr | Jaxpr  # A Jaxpr has no constants. From jax 0.12, the two are one class.
-
-_RUN_ONCE = frozenset({"jit", "checkpoint", "remat", "remat2"})
+_RUN_ONCE = frozenset({"jit", *_compat.CHECKPOINT_NAMES})
 # These primitives keep their bodies as traced programs, so a rewritten body must be traced again.
 _TRACED_AGAIN = _RUN_ONCE | {"scan", "while", "cond"}
 # These evaluate their bodies whenever they are evaluated themselves.

@@ -14,9 +14,9 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from jax_deepnorm import _compat
+from jax_deepnorm._compat import Program
 from jax_deepnorm._fuse import bodies, equations, key_routes
 from jax_deepnorm._fuse.atoms import Atom, type_of, variables
-from jax_deepnorm._fuse.bodies import Program
 from jax_deepnorm._fuse.key_routes import Origin
 from jax_deepnorm._fuse.primitives import Role, is_bernoulli, may_be
 

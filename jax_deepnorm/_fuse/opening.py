@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import jax
 from jax.extend.core import JaxprEqn, Var
 
+from jax_deepnorm import _compat
 from jax_deepnorm._fuse import equations, primitives
 from jax_deepnorm._fuse.atoms import Atom
 
@@ -45,13 +46,11 @@ def _steps(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
 
 def opened(eqn: JaxprEqn) -> list[JaxprEqn]:
     """Equations that together do what this one does."""
-    if eqn.primitive.name == "pvary" and len(eqn.outvars) > 1:  # As jax 0.8.1 writes it.
-        return [eqn.replace([a], [b]) for a, b in zip(eqn.invars, eqn.outvars, strict=True)]
     if _can_be_opened(eqn):
         steps = list(itertools.islice(_steps(eqn), _MOST_IN_A_HELPER + 1))
         if len(steps) <= _MOST_IN_A_HELPER and all(map(_is_known, steps)):
             return list(_body_of(eqn))
-    return [eqn]
+    return _compat.one_for_each_operand(eqn)
 
 
 def _is_known(eqn: JaxprEqn) -> bool:

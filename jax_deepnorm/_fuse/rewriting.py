@@ -11,8 +11,9 @@ from typing import NamedTuple
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
 from jax_deepnorm._backends import Implementation
+from jax_deepnorm._compat import Program
 from jax_deepnorm._fuse import blocks, bodies, emitting, entries, matching
-from jax_deepnorm._fuse.bodies import NewBody, Program
+from jax_deepnorm._fuse.bodies import NewBody
 from jax_deepnorm._fuse.dropouts import TRACED_RATE
 from jax_deepnorm._fuse.graph import Graph
 from jax_deepnorm._fuse.keys import Keys

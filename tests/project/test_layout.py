@@ -1,4 +1,4 @@
-"""The rule of docs/internals/architecture.md that import-linter cannot check."""
+"""The rules of docs/internals/architecture.md that import-linter cannot check."""
 
 import re
 
@@ -15,3 +15,9 @@ def test_only_handlers_and_modules_know_of_xla_or_python():
         "handlers",
         "module",
     }
+
+
+def test_one_file_asks_which_jax_this_is():
+    pattern = re.compile(r"jax\.__version|(has|get)attr\(jax(?!\.config)|#.*\bjax \d")
+    files = (ROOT / "jax_deepnorm").rglob("*.py")
+    assert [path.name for path in files if pattern.search(path.read_text())] == ["_compat.py"]
