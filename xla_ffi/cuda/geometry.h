@@ -11,6 +11,8 @@ constexpr int kLanesPerLine = 8;  // At 16 bytes each, so many move one cache li
 constexpr int kMaxThreads = 512, kMaxWarps = kMaxThreads / kWarp;  // In a block.
 // A thread holds up to kMaxPacks packs of a row in its registers. A pack is two quads, and a quad
 // is four neighbouring elements: 16 bytes of float32, and one counter of dropout's generator.
+// With half as many packs and twice the warps, the backward spills, and an H100 gains at some
+// widths only what it loses at others.
 constexpr int kQuad = 4, kPack = 2 * kQuad, kMaxPacks = 4;
 constexpr int kMaxColumns = kMaxThreads * kMaxPacks * kPack;
 // A block of so many may give each thread all 255 registers, which is room for six values for each
@@ -74,7 +76,7 @@ struct Geometry {
 };
 
 // A block is one warp or one team. So a barrier stops no other team, and a warp that has finished
-// makes room at once.
+// makes room at once. On an H100, blocks that loop over many rows are slower at most shapes.
 inline Geometry ForwardGeometry(int64_t width) {
   const Team team = Team::For(width);
   return {team, team.per_warp()};
@@ -151,6 +153,7 @@ struct BackwardGeometry : Geometry {
     const int most = std::min(threads / team.size, fitting(team, column_bytes)) / team.per_warp();
     teams = std::min<int64_t>(most, CeilDiv(rows, slabs * team.per_warp())) * team.per_warp();
 
+    // On an H100, a second stage gains up to 9% from width 2048, and costs up to 5% at width 1024.
     // Shared memory takes its room from the L1 cache, where the bias should stay.
     const bool enough = teams * team.columns() * demand.input_bytes > kBytesInFlight;
     if (stages && !enough && fitting(team, column_bytes + demand.input_bytes) >= teams) {

@@ -36,7 +36,8 @@ def row_means_then_dh(arrays: Arrays, op: Operation, axes: GpuAxes) -> Arrays:
 def statistics_again_then_dh(arrays: Arrays, op: Operation, axes: GpuAxes) -> Arrays:
     """Like `row_means_then_dh`, but the first pass also recomputes the mean and rstd.
 
-    The forward then need not store them.
+    The forward then need not store them. With dropout, storing them is a little quicker, but XLA
+    then keeps h in float32, and holds more memory than Flax.
     """
 
     def h(x: Array) -> Array:  # A plain cast is safe, since a barrier hides how x was rounded.
@@ -131,6 +132,7 @@ def _parameter_terms(n: Array, arrays: Arrays, op: Operation, axes: GpuAxes) -> 
 def _gradients(dh: Array, n: Array, arrays: Arrays, op: Operation, axes: GpuAxes) -> Arrays:
     found = formulas.through_the_sum(dh, arrays, op, axes)
     terms = _parameter_terms(n, arrays, op, axes)
+    # One variadic reduction is no quicker in a Transformer, and with a bias XLA stores its terms.
     sums = {name: axes.over_rows(term) for name, term in terms.items()}
     return _with_dx_and_dgx_stored(found, arrays, op, axes) | sums
 

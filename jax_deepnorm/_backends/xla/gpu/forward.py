@@ -17,7 +17,8 @@ def choose(op: Operation, axes: GpuAxes) -> Strategy:
     """XLA makes y in one kernel only if that kernel need not store the mean and rstd too.
 
     So the one-kernel strategies compute those two separately from y, and XLA removes that code if
-    nothing reads them.
+    nothing reads them. For a layer norm in inference, two kernels would hold less memory, but are
+    slower than Flax.
     """
     statistics_unread = op.hints.statistics_unread or (
         axes.recomputes_statistics and not op.options.return_sum
