@@ -20,7 +20,7 @@ export CMAKE_CXX_COMPILER_LAUNCHER ?= $(shell command -v ccache)
 
 .PHONY: demo test test-slow test-h100 test-newest test-release lint docs notebooks
 .PHONY: h100-environment newest-environment oldest-environment models-environment
-.PHONY: bench bench-fuse bench-memory-kept chart bench-gpu-bytes cuda-kernels
+.PHONY: bench bench-fuse bench-memory-kept chart bench-gpu-bytes
 .PRECIOUS: $(VENV)/installed-%
 
 demo: $(VENV)/installed-demo  ## FILE names the text to train on.
@@ -77,9 +77,6 @@ bench-gpu-bytes: h100-environment
 	$(H100)/bin/python -m benchmarks.gpu.traffic $(ARGS)
 	$(H100)/bin/python -m benchmarks.compile_time --target h100
 
-cuda-kernels: h100-environment  ## Checks their spills, barriers and accesses, with no card.
-	$(H100)/bin/python -m benchmarks.gpu.cuda_kernels $(ARGS)
-
 notebooks: $(VENV)/installed-release  ## Runs them at full size, and stores their outputs.
 	PATH="$(abspath $(VENV))/bin:$$PATH" jupyter-execute --inplace notebooks/*.ipynb
 
@@ -110,7 +107,8 @@ $(VENV)/compiled: $(NATIVE_SOURCES) | $(VENV)/bin/python
 	$(RUN) pip install --quiet --no-deps . $(PIP_ARGS)
 	@touch $@
 
-# pip finds the package installed, and adds only what the extra needs.
+# pip adds only what the extra needs. Without the package, it would look for this name on PyPI.
 $(VENV)/installed-%: $(VENV)/compiled
+	@$(RUN) pip show --quiet jax_deepnorm
 	$(RUN) pip install --quiet "jax_deepnorm[$*]" $(PIP_ARGS)
 	@touch $@ $(if $(filter dev release,$*),$(addprefix $(VENV)/installed-,demo test docs dev))

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from benchmarks import timing
 from benchmarks.cases import ALPHA, EPSILON, RATE
-from jax_deepnorm._trial import timing
 from tests.support import harness
 
 Norm = Callable[..., Array | tuple[Array, Array]]

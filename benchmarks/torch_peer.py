@@ -11,8 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import cases
-from jax_deepnorm._trial import timing
+from benchmarks import cases, timing
 
 LIBRARY, NAMES = "PyTorch", ("torch", "torch.compile")
 

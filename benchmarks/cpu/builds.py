@@ -11,11 +11,10 @@ from unittest import mock
 
 import jax
 
-from benchmarks import cases, printing
+from benchmarks import cases, printing, timing
 from benchmarks.cpu import times
 from benchmarks.cpu.calls import CALLS, Call
 from jax_deepnorm._ffi import custom_call, modules
-from jax_deepnorm._trial import timing
 
 OTHER = "other"  # In the place of a backend's name.
 

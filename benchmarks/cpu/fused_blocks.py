@@ -18,12 +18,11 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from benchmarks import printing
+from benchmarks import printing, timing
 from benchmarks.cpu import zoo, zoo_in_training
 from benchmarks.cpu.zoo_in_training import Model
 from jax_deepnorm import fuse
 from jax_deepnorm._fuse import emitting
-from jax_deepnorm._trial import timing
 
 OWN, FUSE, DROPOUT, BY_HAND, LIMIT = "own", "fuse", "dropout=True", "by hand", "limit"
 TARGETS = {"Time": "0.90, and the limit + 0.03", "Memory": "0.79", "Compile": "1"}

@@ -7,9 +7,8 @@ import flax.linen as nn
 import jax
 from jax import Array
 
-from benchmarks import printing
+from benchmarks import printing, timing
 from jax_deepnorm import fuse
-from jax_deepnorm._trial import timing
 
 SHAPES = (1, 8, 64), (8, 128, 256)
 

@@ -15,10 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from benchmarks import printing
+from benchmarks import printing, timing
 from benchmarks.cpu import zoo
 from jax_deepnorm import fuse
-from jax_deepnorm._trial import timing
 
 # The tokens' shape. Decoding has no cache here, so it is the forward on one token.
 TASKS = {"gradient": (8, zoo.LENGTH), "inference": (8, zoo.LENGTH), "decoding": (1, 1)}

@@ -8,11 +8,10 @@ import jax
 import numpy as np
 import optax
 
-from benchmarks import printing
+from benchmarks import printing, timing
 from benchmarks.cases import RATE
 from examples import transformer
 from examples.transformer import Decoder
-from jax_deepnorm._trial import timing
 
 VARIANTS: dict[str, dict[str, Any]] = {
     "Flax's LayerNorm": {"residual": "flax"},

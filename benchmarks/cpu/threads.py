@@ -7,10 +7,9 @@ import functools
 import multiprocessing
 import os
 
-from benchmarks import cases, printing
+from benchmarks import cases, printing, timing
 from benchmarks.cpu import times
 from benchmarks.cpu.calls import CALLS
-from jax_deepnorm._trial import timing
 
 
 @functools.lru_cache(maxsize=1)

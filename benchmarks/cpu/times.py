@@ -9,12 +9,11 @@ import statistics
 import jax
 import numpy as np
 
-from benchmarks import cases, contenders, printing, torch_peer
+from benchmarks import cases, contenders, printing, timing, torch_peer
 from benchmarks.contenders import Norm
 from benchmarks.cpu import chart
 from benchmarks.cpu.calls import CALLS, Call
 from jax_deepnorm import backends
-from jax_deepnorm._trial import timing
 from tests.support import forms, harness, oracle
 
 PASSES = "forward", "backward", "both"

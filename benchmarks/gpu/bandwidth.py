@@ -12,9 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from benchmarks import cases, contenders, printing, torch_peer
+from benchmarks import cases, contenders, printing, timing, torch_peer
 from benchmarks.gpu import rehearsal
-from jax_deepnorm._trial import timing
 from tests.support import oracle
 
 ELEMENTS = 2**26  # One array is then several times any GPU's L2 cache.

@@ -1,7 +1,6 @@
 """Compiles for an H100 through XLA's CUDA plugin, which needs no card, and reads the result."""
 
 import functools
-import json
 import math
 import re
 import subprocess
@@ -14,8 +13,6 @@ import jax
 import numpy as np
 from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-
-_BYTES_PER_MICROSECOND = 3_352_320
 
 # The 80 GB SXM card, in the fields of XLA's GpuDeviceInfoProto.
 _CARD = {
@@ -35,14 +32,11 @@ _CARD = {
     "block_dim_limit_z": 2**16 - 1,
     "l2_cache_size": 50 * 2**20,
     "device_memory_size": 84_942_979_072,
-    "memory_bandwidth": _BYTES_PER_MICROSECOND * 10**6,
+    "memory_bandwidth": 3_352_320 * 10**6,
     "cuda_compute_capability": "{major: 9, feature_extension: ACCELERATED_FEATURES}",
 }
-_LAUNCH = 1.0  # Microseconds, as XLA's model has it.
 
 _OPTIONS = {"xla_gpu_autotune_level": 0}  # Autotuning times candidates on a card.
-# Each matrix product is then a library call, so that all other work is in kernels that have a cost.
-_WITH_COSTS = {"xla_gpu_collect_cost_model_stats": True, "xla_gpu_enable_triton_gemm": False}
 
 Function = Callable[..., object]
 
@@ -74,23 +68,22 @@ class Instruction(NamedTuple):
     size: int  # Of its results, in bytes.
     opcode: str
     operands: frozenset[str]
-    attributes: str
 
 
-_INSTRUCTION = re.compile(r"(?m)^ *(?:ROOT )?%(\S+) = (.+?) ([a-z][\w-]*)\(([^)]*)\)(.*)")
+_INSTRUCTION = re.compile(r"(?m)^ *(?:ROOT )?%(\S+) = (.+?) ([a-z][\w-]*)\(([^)]*)\)")
 _ARRAY = re.compile(r"(pred|[a-z]+\d+)\w*\[([\d,]*)\]")
 _MOVE_NOTHING = ("parameter", "constant", "tuple", "get-tuple-element", "bitcast")
 
 
 def _instructions(compiled: jax.stages.Compiled) -> Iterator[Instruction]:
     entry = str(compiled.as_text()).partition("\nENTRY")[2]
-    for name, results, opcode, operands, attributes in _INSTRUCTION.findall(entry):
+    for name, results, opcode, operands in _INSTRUCTION.findall(entry):
         bits = sum(
             int(re.sub(r"\D", "", dtype) or 8) * math.prod(int(d) for d in shape.split(",") if d)
             for dtype, shape in _ARRAY.findall(results)
         )
         names = frozenset(re.findall(r"%([^\s,]+)", operands))
-        yield Instruction(name, bits // 8, opcode, names, attributes)
+        yield Instruction(name, bits // 8, opcode, names)
 
 
 def traffic(compiled: jax.stages.Compiled) -> dict[Instruction, int]:
@@ -109,27 +102,6 @@ def traffic(compiled: jax.stages.Compiled) -> dict[Instruction, int]:
     }
 
 
-def _microseconds(kernel: Instruction, moved: int) -> float:
-    """A fusion has a cost by each of XLA's models. A copy has none, so memory limits it."""
-    if not (found := re.search(r'"reification_cost":(\[.*?\])', kernel.attributes)):
-        return _LAUNCH + moved / _BYTES_PER_MICROSECOND
-    costs = {cost["name"]: float(cost["exec_time_us"]) for cost in json.loads(found[1])}
-    return _LAUNCH + costs["indexing-cost-model" if "kind=kCustom" in kernel.attributes else ""]
-
-
-def estimate(function: Function, *arguments: object, cards: int = 1) -> dict[Instruction, float]:
-    """XLA's own estimate for each kernel of one card, in microseconds.
-
-    It has none for matrix products, custom calls or collectives, which are left out.
-    """
-    compiled = _lower(function, arguments, cards).compile(_OPTIONS | _WITH_COSTS)
-    return {
-        kernel: _microseconds(kernel, moved)
-        for kernel, moved in traffic(compiled).items()
-        if kernel.opcode in ("fusion", "copy")
-    }
-
-
 _LAUNCH_LINE = re.compile(r"profile_annotation=(\S+), .*blocks: {(.*?)}, threads/block: {(.*?)}")
 
 
@@ -141,7 +113,7 @@ class Launch(NamedTuple):
 def launches(function: Function, *arguments: object) -> dict[str, Launch]:
     """The size of each kernel on one card, by its name. Only the compiler's dump tells it."""
     with tempfile.TemporaryDirectory() as dump:
-        _lower(function, arguments, 1).compile(_OPTIONS | _WITH_COSTS | {"xla_dump_to": dump})
+        _lower(function, arguments, 1).compile(_OPTIONS | {"xla_dump_to": dump})
         (sequence,) = Path(dump).glob("*.thunk_sequence.txt")
         found = _LAUNCH_LINE.findall(sequence.read_text("utf-8"))
     return {

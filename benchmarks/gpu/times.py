@@ -15,8 +15,8 @@ from jax import Array
 from jax.stages import Compiled, Lowered
 from jax.typing import DTypeLike
 
+from benchmarks import timing
 from benchmarks.gpu import models, rehearsal, traffic
-from jax_deepnorm._trial import timing
 
 LEGEND = """\
 Flax's cell is its time in ms, and its temporary memory in MiB. The others are multiples of those.

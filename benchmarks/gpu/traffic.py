@@ -1,8 +1,7 @@
 """What the compiler says of whole models on an H100, beside Flax: make bench-gpu-bytes
 
-A cell is the arrays moved, the temporary arrays, and XLA's estimate of the microseconds outside the
-matrix products. All are for each layer, and an x marks a ratio to Flax's. XLA has no estimate for
-our CUDA kernels.
+A cell is the arrays moved and the temporary arrays, for each layer. An x marks a ratio to Flax's.
+These are counts of bytes, and not times.
 """
 
 import jax
@@ -31,19 +30,10 @@ def count(case: models.Case, norm: str) -> tuple[float, float]:
     return sum(h100.traffic(compiled).values()) / unit, temporary / unit
 
 
-def microseconds(case: models.Case, norm: str) -> float:
-    step, arguments, cards = program(case, norm)
-    return sum(h100.estimate(step, *arguments, cards=cards).values()) / case.layers
-
-
 def cells(case: models.Case, norms: list[str]) -> list[str]:
-    (flax_moved, flax_kept), flax_time = count(case, norms[0]), microseconds(case, norms[0])
-    row = [f"{flax_moved:.1f} / {flax_kept:.2f} / {flax_time:.0f}"]
-    for norm in norms[1:]:
-        moved, kept = count(case, norm)
-        time = "" if "cuda" in norm else f" / {microseconds(case, norm) / flax_time:.2f}x"
-        row.append(f"{moved / flax_moved:.2f}x / {kept:.2f}{time}")
-    return row
+    (flax_moved, flax_kept), *others = (count(case, norm) for norm in norms)
+    ours = (f"{moved / flax_moved:.2f}x / {kept:.2f}" for moved, kept in others)
+    return [f"{flax_moved:.1f} / {flax_kept:.2f}", *ours]
 
 
 if __name__ == "__main__":

@@ -47,7 +47,7 @@ class Backend(abc.ABC):
     takes_split_rows = False  # Otherwise a row that is spread over devices is gathered first.
     # Its operator is the layer norm of `alpha*x + gx`, so `fuse` hands it a model's residual sum.
     takes_the_sum = False
-    on_trial = False  # `python -m jax_deepnorm` checks it in depth, and times it.
+    checked_in_depth = False  # `python -m jax_deepnorm` checks its options too, at many shapes.
     handlers: Handlers | None = None  # Those that can be registered at import.
     # An environment variable of this backend. If that is set and the backend is unavailable,
     # `python -m jax_deepnorm` reports a failure.

@@ -51,7 +51,7 @@ class Cuda(NativeBackend):
     name = "cuda"
     platforms = ("cuda",)
     default_on = ()  # XLA cannot fuse its neighbours into it, so on some calls "xla" is quicker.
-    on_trial = True
+    checked_in_depth = True
     # XLA never finds a target that is registered for a lower-case "cuda".
     handlers: modules.Handlers = modules.Handlers(_MODULE, "cuda", name, "CUDA")
 

@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 from jax_deepnorm import __main__ as report
+from jax_deepnorm import _self_check
 from jax_deepnorm._backends import cuda
 from jax_deepnorm._backends.choice import TABLE
-from jax_deepnorm._trial import answers, race
 from tests.support import forms, harness, oracle, stand_ins
 from tests.support.harness import with_vjp
 from tests.support.oracle import BF16, F16, F32
@@ -194,34 +194,16 @@ def test_a_card_that_the_build_does_not_suit(architecture, driver, sentence, pro
 
 
 @pytest.mark.slow
-def test_the_report_checks_and_times_it(probing, monkeypatch, capsys):
-    monkeypatch.setattr(race, "CASES", [race.Case(16, 64, "mixed", 0.1)])
-    monkeypatch.setattr(
-        answers, "CASES", [c._replace(shape=(5, c.shape[1])) for c in answers.CASES]
-    )
+def test_the_report_checks_it(probing, monkeypatch, capsys):
+    few_rows = [case._replace(shape=(5, case.shape[1])) for case in _self_check.CASES]
+    monkeypatch.setattr(_self_check, "CASES", few_rows)
     assert report._main() == 0
     output = capsys.readouterr().out
     assert re.search(r"cuda +ok +sm_90 card; built with CUDA 13\.2 for 75-real 90", output)
-    assert re.search(r"16 +64 +mixed +0\.1 +\d+ +\d+ +\d+\.\d\dx\nOn average", output)
-    assert counted(lambda: len(race.times(race.CASES[0]))).staged
 
 
-def test_the_report_does_not_time_a_wrong_kernel(monkeypatch, capsys):
-    monkeypatch.setattr(answers, "CASES", [answers.Case((5, 64), "bfloat16", "bfloat16")])
-    monkeypatch.setattr(answers, "dropout_mask", lambda key, rate, shape: np.ones(shape))
+def test_the_report_finds_a_wrong_mask(monkeypatch, capsys):
+    monkeypatch.setattr(_self_check, "CASES", [_self_check.Case((5, 64), "bfloat16", "bfloat16")])
+    monkeypatch.setattr(_self_check, "dropout_mask", lambda key, rate, shape: np.ones(shape))
     assert report._main() == 1
-    output = capsys.readouterr().out
-    assert re.search(r"cuda +FAILED +\w+ has a relative error", output) and "average" not in output
-
-
-@pytest.mark.parametrize(
-    ("speedups", "advice"),
-    [
-        ([1.3, 0.99], "export JAX_DEEPNORM_IMPLEMENTATION=cuda"),
-        ([1.5, 0.9], "loses at some shapes, so leave JAX_DEEPNORM_IMPLEMENTATION unset"),
-        ([1.02, 1.01], "Keep the default"),
-        ([0.5, 1.2], "Keep the default"),
-    ],
-)
-def test_the_advice(speedups, advice):
-    assert advice in race.advice(speedups)
+    assert re.search(r"cuda +FAILED +\w+ has a relative error", capsys.readouterr().out)

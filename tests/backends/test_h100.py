@@ -65,12 +65,6 @@ def test_the_real_runtime_says_that_there_is_no_driver():
         importlib.import_module("_jax_deepnorm_cuda").probe(0)
 
 
-def test_the_kernels_machine_code():
-    """The script fails if it breaks a rule."""
-    table = harness.python("-m", "benchmarks.gpu.cuda_kernels", "--architectures", "sm_90")
-    assert table.count("| `BackwardHeld` |") >= 9
-
-
 @pytest.mark.parametrize("name", ["cuda", "cuda_block", "cuda_no_branch"])
 def test_stored_exports_compile(stored, name):
     artifact = stored(name)
@@ -281,12 +275,6 @@ def test_threads_share_a_rows_statistics_as_in_the_stand_in(width):
     (launch,) = (size for name, size in launches.items() if "reduce" in name)
     threads = launch.blocks * launch.threads / 1024
     assert threads >= max(width / stand_ins.MOST_FOR_A_THREAD, stand_ins.WARP)
-
-
-def test_the_estimate_of_a_kernel_that_memory_limits():
-    x = operands(F32)[0]
-    (microseconds,) = h100.estimate(lambda x, gx: x + gx, x, x).values()
-    assert microseconds == pytest.approx(1 + 3 * 4 * ELEMENTS / 3.35e6, rel=0.01)
 
 
 def test_the_count_of_bytes():

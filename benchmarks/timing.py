@@ -1,4 +1,4 @@
-"""Side-by-side timing on a noisy machine, for the race and for the benchmarks."""
+"""Side-by-side timing on a noisy machine."""
 
 import dataclasses
 import itertools

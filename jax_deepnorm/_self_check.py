@@ -1,7 +1,7 @@
-"""Checks `deep_norm` and its options against NumPy, at shapes that reach each CUDA kernel."""
+"""What `python -m jax_deepnorm` checks of a backend, against NumPy."""
 
 import functools
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +9,11 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jax_deepnorm._api import deep_norm, dropout_mask, layer_norm
-from jax_deepnorm._backends import Implementation
-from jax_deepnorm._backends.known_answer import EPSILON, compare, solve
+from jax_deepnorm._api import deep_norm, deep_norm_fwd, deep_norm_grad, dropout_mask, layer_norm
+from jax_deepnorm._backends import Implementation, known_answer
+from jax_deepnorm._backends.base import Backend
+from jax_deepnorm._backends.known_answer import ALPHA, EPSILON, compare, solve
+from jax_deepnorm._backends.status import find_device
 from jax_deepnorm._op.options import Norm, Save
 from jax_deepnorm._op.signatures import Arrays
 
@@ -29,6 +31,7 @@ class Case(NamedTuple):
     y_dtype: DTypeLike | None = None
 
 
+# For a backend that is checked in depth. Their shapes reach each CUDA kernel.
 CASES = (
     Case((2500, 768), "float32", "float32"),
     Case((1100, 2048), "float32", "bfloat16"),
@@ -39,6 +42,38 @@ CASES = (
     Case((67, 1024), "float32", "bfloat16", return_sum=True, y_dtype="bfloat16"),
     Case((500, 96), "float32", None, y_dtype="float16"),
 )
+
+
+def check(backend: Backend | None) -> None:
+    """Raises if the backend gives a wrong answer. `None` checks what `implementation=None` runs."""
+    name = cast(Implementation | None, backend and backend.name)
+
+    def forward(arrays: Arrays) -> Arrays:
+        return deep_norm_fwd(**arrays, alpha=ALPHA, epsilon=EPSILON, implementation=name)._asdict()
+
+    def backward(arrays: Arrays) -> Arrays:
+        return deep_norm_grad(**arrays, alpha=ALPHA, implementation=name)._asdict()
+
+    def rms(arrays: Arrays) -> Arrays:
+        x, gx, gamma, beta = arrays["x"], arrays["gx"], arrays["gamma"], arrays.get("beta")
+        y = deep_norm(
+            x, gx, gamma, beta, alpha=ALPHA, epsilon=EPSILON, norm="rms", implementation=name
+        )
+        return {"y": y}
+
+    def rms_backward(arrays: Arrays) -> Arrays:
+        _, vjp = jax.vjp(rms, {operand: arrays[operand] for operand in ("x", "gx", "gamma")})
+        return {f"d{operand}": each for operand, each in vjp({"y": arrays["dy"]})[0].items()}
+
+    device = find_device(backend)[0] if backend else jax.local_devices()[0]
+    there = functools.partial(known_answer.on_device, device=device)
+    if not backend or backend.has("layer"):
+        known_answer.check("layer", there(forward), there(backward))
+    if not backend or backend.has("rms"):
+        known_answer.check("rms", there(rms), there(rms_backward))
+    if backend and backend.checked_in_depth:
+        with jax.default_device(device):
+            _check_cases(name)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -71,8 +106,8 @@ def _found(implementation: Implementation | None, case: Case, given: Arrays, key
     return {**outputs, **{f"d{name}": gradient for name, gradient in gradients.items()}}
 
 
-def check(implementation: Implementation | None) -> None:
-    """Raises RuntimeError for a wrong result. The inputs are fresh, so stale memory cannot pass."""
+def _check_cases(implementation: Implementation | None) -> None:
+    """`deep_norm` with its options. The inputs are fresh, so stale memory cannot pass."""
     rng = np.random.default_rng()
     for case in CASES:
         dtypes = {"x": case.x_dtype, "gx": case.gx_dtype, "dy": case.y_dtype or case.x_dtype}
