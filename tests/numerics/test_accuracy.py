@@ -229,14 +229,16 @@ def test_constant_rows_are_exact_in_inference(implementation, width, dtype):
 
 
 @own_kernels
-def test_the_limits_of_a_constant_row(implementation):
-    """The least epsilon still counts. Past 1e25, the first mean's error may overflow if squared."""
-    case, least = oracle.inputs((40, 1000)), np.finfo(F32).tiny
-    levels = np.logspace(18, 37, 40, dtype=F32)[:, None]
+@pytest.mark.parametrize("width", [1000, 16384])
+def test_the_limits_of_a_constant_row(implementation, width):
+    """The least epsilon still counts. Past the limit, the first mean's squared errors overflow."""
+    case, least, limit = oracle.inputs((40, width)), np.finfo(F32).tiny, 1e25 / np.sqrt(width)
+    below, above = np.geomspace(limit / 1e5, limit, 20), np.geomspace(1.5 * limit, 1e37, 20)
+    levels = np.concatenate([below, above]).astype(F32)[:, None]
     case = case._replace(x=levels + 0 * case.x, gx=0 * case.x)
     y = harness.solve(implementation, case, alpha=1, epsilon=least)["y"]
     exact = (y == case.beta).all(1)
-    assert exact[levels[:, 0] < 1e24].all() and np.isnan(y[~exact]).all()
+    assert exact[: len(below)].all() and np.isnan(y[~exact]).all()
 
 
 def test_a_tangent_rounds_h_as_the_forward_did():
