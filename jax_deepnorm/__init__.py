@@ -18,7 +18,7 @@ from jax_deepnorm._backends import backends, export_checks
 from jax_deepnorm._call.unfused import unfused
 from jax_deepnorm._fuse import fuse
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "backends",

@@ -4,8 +4,27 @@
 #   scripts/check_gpu.sh [--rehearse] [step...]
 #
 # With no step named, it runs the four quick ones. Each answer is added to $OUT/report.md as it
-# comes, and all other output to $OUT/log.txt. It needs no network: docs/internals/cuda.md lists the
-# steps, and the packages that $PYTHON must have.
+# comes, and all other output to $OUT/log.txt.
+#
+#   answers      Checks "xla" and "cuda" on each way through the kernels.
+#   sanitize     Runs those cases under compute-sanitizer's memcheck, racecheck and synccheck. A tool
+#                passes only if it finds one deliberate fault, which proves that it was attached.
+#   bandwidth    Gives each norm's share of a copy's bandwidth, forward and backward.
+#   training     Times a Transformer's training step.
+#
+# These are longer:
+#
+#   self-check                          Runs `python -m jax_deepnorm`.
+#   test-xla, test-cuda                 Run the tests of numbers and transforms.
+#   memcheck, racecheck, synccheck      Run one of the sanitizer's tools, with more time.
+#   bench-float32, -bfloat16, -float16  Give the bandwidth at seven widths, beside PyTorch's.
+#   models                              Times the Transformer with each form of norm.
+#   models-short, models-wide           Time a few with 4,096 tokens, or 8,192 of width 4096.
+#   profile                             Gives ncu's bandwidth and occupancy for each kernel.
+#
+# It needs no network. The machine must have nvcc, CMake and compute-sanitizer, and a python3 (or
+# $PYTHON) with jax and its CUDA plugin, flax, optax, equinox, scikit-build-core, pybind11, pytest,
+# pytest-xdist, hypothesis, filelock and flatbuffers. Only bench-* needs torch, and only profile ncu.
 #
 # --rehearse needs no card. It gives the same commands, at small sizes, to stand-ins on the CPU.
 set -euo pipefail

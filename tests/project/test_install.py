@@ -92,7 +92,7 @@ def test_a_manylinux_wheel_from_an_sdist_with_no_compiler(
     wheel = next(tmp_path.glob("*.whl"))
     check(require("auditwheel"), *repair, wheel, cwd=tmp_path, env=with_patchelf)
     wheel = next(tmp_path.glob("wheelhouse/*manylinux_2_28*.whl"))
-    environment.install(wheel, "pytest", "hypothesis", "filelock")
+    environment.install(wheel, "flax", "pytest", "hypothesis", "filelock")
     environment.assert_native()
     on_the_kernels = os.environ | {"JAX_DEEPNORM_IMPLEMENTATION": "cpu"}
     check(environment.python, "-c", BLOCKS["README.md 0"], cwd=tmp_path, env=on_the_kernels)
