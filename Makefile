@@ -1,4 +1,4 @@
-# Each target sets up what it needs in $(VENV).
+# Each target sets up what it needs, in $(VENV) or under build/.
 PYTHON ?= python3
 VENV ?= .venv
 MKDOCS ?= build
@@ -62,7 +62,7 @@ bench: $(VENV)/installed-bench
 	$(RUN) benchmarks.cpu.threads
 	$(RUN) benchmarks.compile_time
 
-bench-memory-kept:  ## The same, with glibc keeping freed memory, which removes most page faults.
+bench-memory-kept:  ## `bench`, with glibc keeping freed memory, which removes most page faults.
 	MALLOC_ARENA_MAX=1 MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=16000000000 $(MAKE) bench
 
 bench-fuse: models-environment
@@ -70,7 +70,7 @@ bench-fuse: models-environment
 	$(MODELS)/bin/python -m benchmarks.cpu.fused_blocks $(ARGS)
 	$(MODELS)/bin/python -m benchmarks.cpu.fused_eagerly
 
-chart: $(VENV)/installed-bench  ## Draws the README's chart from the last runs of those two.
+chart: $(VENV)/installed-bench  ## Draws the README's chart from the last runs of bench and bench-memory-kept.
 	$(RUN) benchmarks.cpu.chart
 
 bench-gpu-bytes: h100-environment
@@ -80,7 +80,7 @@ bench-gpu-bytes: h100-environment
 notebooks: $(VENV)/installed-release  ## Runs them at full size, and stores their outputs.
 	PATH="$(abspath $(VENV))/bin:$$PATH" jupyter-execute --inplace notebooks/*.ipynb
 
-# Apart from $(VENV), because JAX looks for a card wherever its CUDA plugin is installed. Nothing
+# Separate from $(VENV), because JAX looks for a card wherever its CUDA plugin is installed. Nothing
 # runs its CPU kernels, so they are built in the quickest way.
 h100-environment:
 	@CUDAARCHS=90 $(MAKE) --silent $(H100)/installed-h100 VENV=$(H100) PYTHON=$(NEWEST_PYTHON) \
@@ -107,7 +107,8 @@ $(VENV)/compiled: $(NATIVE_SOURCES) | $(VENV)/bin/python
 	$(RUN) pip install --quiet --no-deps . $(PIP_ARGS)
 	@touch $@
 
-# pip adds only what the extra needs. Without the package, it would look for this name on PyPI.
+# pip adds only what the extra needs. `pip show` fails if our package is missing, so that pip never
+# looks for it on PyPI.
 $(VENV)/installed-%: $(VENV)/compiled
 	@$(RUN) pip show --quiet jax_deepnorm
 	$(RUN) pip install --quiet "jax_deepnorm[$*]" $(PIP_ARGS)

@@ -20,11 +20,8 @@ INLINE_WHILE_TRACING = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
 # A Jaxpr has no constants. From jax 0.12, the two are one class.
 Program = jax.extend.core.ClosedJaxpr | jax.extend.core.Jaxpr
 
-CHECKPOINT_NAMES = (
-    "checkpoint",
-    "remat",
-    "remat2",
-)  # Those that `jax.checkpoint`'s primitive has had.
+# The names that `jax.checkpoint`'s primitive has had.
+CHECKPOINT_NAMES = "checkpoint", "remat", "remat2"
 
 
 class ManualAxes(NamedTuple):

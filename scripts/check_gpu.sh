@@ -8,7 +8,7 @@
 #
 #   answers      Checks "xla" and "cuda" on each way through the kernels.
 #   sanitize     Runs those cases under compute-sanitizer's memcheck, racecheck and synccheck. A tool
-#                passes only if it finds one deliberate fault, which proves that it was attached.
+#                passes only if it finds no fault but a deliberate one, which proves it was attached.
 #   bandwidth    Gives each norm's share of a copy's bandwidth, forward and backward.
 #   training     Times a Transformer's training step.
 #
@@ -26,7 +26,8 @@
 # $PYTHON) with jax and its CUDA plugin, flax, optax, equinox, scikit-build-core, pybind11, pytest,
 # pytest-xdist, hypothesis, filelock and flatbuffers. Only bench-* needs torch, and only profile ncu.
 #
-# --rehearse needs no card. It gives the same commands, at small sizes, to stand-ins on the CPU.
+# --rehearse needs nvcc but no card. It runs the steps at small sizes on stand-ins on the CPU, without
+# the sanitizer or ncu.
 set -euo pipefail
 script=$(realpath "$0")
 OUT=$(realpath -m "${OUT:-$(dirname "$script")/../build/gpu/results}")

@@ -147,7 +147,7 @@ def test_y_alone_is_one_kernel(dtypes, options):
 
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
 def test_a_multiprocessor_holds_two_blocks_of_that_kernel(dtype):
-    """With room for one, it took a third longer on a card."""
+    """With room for one, it takes a third longer on a card."""
     norm, arrays = harness.ours(None), operands(dtype)[:4]
     (launch,), (registers,) = h100.launches(norm, *arrays).values(), h100.registers(norm, *arrays)
     assert 2 * launch.threads * registers <= 2**16

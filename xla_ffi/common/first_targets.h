@@ -1,7 +1,7 @@
 // The targets "fwd", "bwd" and "bwd_from_output", which only stored jax.export artifacts hold.
 //
 // Their buffers are fixed and they have no extras, so their only attributes are "alpha" and a
-// forward's "epsilon". Each adds the attributes that say so, and calls today's handler.
+// forward's "epsilon". Each adds the attributes that say so, and calls the general handler.
 #pragma once
 
 #include "common/buffers.h"
